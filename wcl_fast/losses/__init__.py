@@ -1,0 +1,1 @@
+"""Each loss once: a short formula over the engine's row reductions."""
