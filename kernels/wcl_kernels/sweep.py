@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+WEIGHT_EPSILON = 1e-6  # in the denominator of WCL's weight
 NO_PEAK = -1e30  # the peak of an empty sum; finite, so that differences of peaks are never NaN
 
 Merge = Literal["add", "rescale", "pick"]

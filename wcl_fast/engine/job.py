@@ -101,7 +101,7 @@ class Job:
         self.exact = self.backend.is_exact(self.spec.exact, counts[0], widths)
 
         def prepare(first: Tensor, second: Tensor | None, scale: float) -> tuple[Sequence[Tensor], Tensor]:
-            return self.backend.prepare(first, second, step == 2, self.gain, scale, self.exact, max(widths))
+            return self.backend.prepare(first, second, step == 2, self.gain, scale, self.exact)
 
         operands, positive = prepare(x1, None if layout == "queue" else x2, self.spec.scale)
         if layout == "queue" and x2 is not None:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from wcl_kernels.sweep import WEIGHT_EPSILON
+
 if TYPE_CHECKING:
     from wcl_fast.engine.job import Job
 
 LN2 = math.log(2)
-WEIGHT_EPSILON = 1e-6
 # Bounded sums of squares exceed this unless they are empty. With it, a product of two of the
 # weights' denominators, which share a reciprocal in the kernels, is still a normal float32.
 _LEAST_SQUARES = 2.0**-84

@@ -39,7 +39,7 @@ def _product_dtype(sweep: Sweep) -> torch.dtype:
 
 
 def prepare(
-    x1: Tensor, x2: Tensor | None, alternate: bool, gain: float, scale: float, exact: bool, widest: int
+    x1: Tensor, x2: Tensor | None, alternate: bool, gain: float, scale: float, exact: bool
 ) -> tuple[Sequence[Tensor], Tensor]:
     """The operands, and `scale` times each anchor's cosine to its row of `x2`, or to itself without one."""
     units = [unit_rows(_widened(x).contiguous()) for x in (x1, x2) if x is not None]

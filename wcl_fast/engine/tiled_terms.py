@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_fast.engine.reductions import LN2, WEIGHT_EPSILON
-from wcl_kernels.sweep import NO_PEAK, Sweep
+from wcl_fast.engine.reductions import LN2
+from wcl_kernels.sweep import NO_PEAK, WEIGHT_EPSILON, Sweep
 
 Stats = Sequence[Tensor]
 

@@ -1,0 +1,40 @@
+"""What the launchers need to know about Triton's driver and the device."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from triton import knobs
+from triton.runtime import driver
+
+# Without a GPU, launches are shaped as for an H100.
+_DEFAULT_ARCH = 90
+_DEFAULT_MULTIPROCESSORS = 132
+
+
+def serves(device: torch.device) -> bool:
+    """Whether kernels can be launched on tensors of this device."""
+    if knobs.runtime.interpret:
+        return True
+    try:
+        return bool(driver.active.get_active_torch_device().type == device.type)
+    except RuntimeError:  # Triton found no driver
+        return False
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current CUDA device, which need not be that of the tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def architecture() -> int:
+    """The compute capability that launches are compiled for, such as 90."""
+    return _DEFAULT_ARCH if knobs.runtime.interpret else int(driver.active.get_current_target().arch)
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _DEFAULT_MULTIPROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

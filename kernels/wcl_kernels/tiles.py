@@ -1,0 +1,109 @@
+"""Tile shapes for each architecture. They come from a table, so a first call never autotunes."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROW_PADDING = 256  # operands and stats are padded to this, so that no load in a loop needs a mask
+RESIDENT_WIDTHS = (64, 128, 256)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # 0 keeps whole anchor rows on chip; otherwise the width is streamed in steps of this size
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Choices that are not per architecture, and overrides for tests and for the tile sweep."""
+
+    triangle_from: int = 8192  # anchors; below this, a sweep is too short to repay the extra launches
+    band: int | None = None  # row blocks per launch of a two-way sweep; None for one per multiprocessor
+    strip: tuple[int, int] = (8192, 2048)  # side of a stored block of coefficients: fast, exact
+    tiles: Mapping[str, Tile] = field(default_factory=dict)  # by key, ahead of the table
+
+
+tuning = Tuning()
+
+
+@contextlib.contextmanager
+def tuned(**changes: Any) -> Iterator[None]:
+    """Change `tuning` for the whole process while the context is open."""
+    global tuning
+    before, tuning = tuning, replace(tuning, **changes)
+    try:
+        yield
+    finally:
+        tuning = before
+
+
+def padded_rows(rows: int) -> int:
+    return -(-rows // ROW_PADDING) * ROW_PADDING
+
+
+def padded_width(width: int) -> int:
+    return next((size for size in RESIDENT_WIDTHS if width <= size), -(-width // 64) * 64)
+
+
+def keys(direction: str, term: str, bounded: bool, exact: bool, width: int, encoders: int) -> list[str]:
+    """Table keys for a launch, most specific first. `direction` is "forward", "two-way" or "backward"."""
+    size = "128" if width <= 128 else "256" if width <= 256 and not exact else "wide"
+    general = f"{direction} {'exact' if exact else 'fast'} {size} {('one', 'two')[encoders - 1]}"
+    regime = "bounded" if bounded else "shifted"
+    return [f"{general} {term} {regime}", f"{general} {term}", f"{general} {regime}", general]
+
+
+def read_table(text: str, source: str) -> dict[str, dict[str, Tile]]:
+    """Parse `{"sm_90": {key: [rows, columns, depth, warps, stages]}}`."""
+    allowed = ((16, 32, 64, 128, 256), (16, 32, 64, 128, 256), (0, 16, 32, 64), (4, 8, 16), range(1, 9))
+    try:
+        table = {arch: {key: Tile(*tile) for key, tile in tiles.items()} for arch, tiles in json.loads(text).items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"{source} is not a tile table: {error}") from error
+    for arch, tiles in table.items():
+        if not (arch.startswith("sm_") and arch[3:].isdigit()):
+            raise ValueError(f"{source}: architectures are named like 'sm_90', got {arch!r}")
+        for key, tile in tiles.items():
+            words = key.split()
+            if len(words) < 4 or " ".join(words[:4]) not in _GENERAL_KEYS:
+                raise ValueError(f"{source}: keys begin like 'forward fast 128 two', got {key!r}")
+            for name, value, options in zip(Tile._fields, tile, allowed, strict=True):
+                if not isinstance(value, int) or value not in options:
+                    raise ValueError(f"{source}: {name} of {key!r} must be one of {list(options)}, got {value!r}")
+            if words[2] == "wide" and not tile.depth:
+                raise ValueError(f"{source}: depth of {key!r} must be above 0, as wide rows are streamed")
+    return table
+
+
+_GENERAL_KEYS = {
+    keys(direction, "", True, exact, width, encoders)[-1]
+    for direction in ("forward", "two-way", "backward")
+    for exact in (False, True)
+    for width in (128, 256, 512)
+    for encoders in (1, 2)
+}
+
+
+@functools.cache
+def table(arch: int) -> dict[str, Tile]:
+    """The packaged tiles for an architecture, under those of the file that WCL_TILES names."""
+    packaged = read_table(resources.files("wcl_kernels").joinpath("tiles.json").read_text(), "tiles.json")
+    # An unlisted chip gets the tiles that need the least shared memory.
+    chosen = packaged.get(f"sm_{arch}") or packaged["sm_100" if arch // 10 == 10 else "sm_86"]
+    path = os.environ.get("WCL_TILES")
+    if not path:
+        return chosen
+    return chosen | read_table(Path(path).read_text("utf-8-sig"), f"WCL_TILES={path}").get(f"sm_{arch}", {})
+
+
+def choose(arch: int, candidates: list[str]) -> Tile:
+    return next(source[key] for source in (tuning.tiles, table(arch)) for key in candidates if key in source)
