@@ -1,0 +1,74 @@
+"""The arguments of the `wcl` command."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from wcl_train import commands
+from wcl_train.evaluate import PROBE_KEYS, PROBES
+from wcl_train.experiments import EXPERIMENTS
+from wcl_train.recipe import KEYS
+from wcl_train.recipe_files import packaged_recipes
+
+EVALUATE_KEYS = ("data", "classes", "download", "check_images", "device", "workers", "amp", *PROBE_KEYS)
+
+
+def run(argv: Sequence[str] | None) -> None:
+    arguments = vars(build_parser().parse_args(argv))
+    overrides = {name: arguments.pop(name) for name in KEYS if name in arguments}
+    arguments.pop("command")(overrides=overrides, **arguments)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="wcl", description="Train and evaluate contrastive encoders.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    recipe_help = f"a TOML file, or one of {', '.join(packaged_recipes())}"
+
+    def add(name: str, summary: str, keys: Iterable[str]) -> argparse.ArgumentParser:
+        # No abbreviations: a later key must not change what an existing command means.
+        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=getattr(commands, name))
+        _add_keys(command, keys)
+        return command
+
+    demo = add("demo", "train WCL on coloured digits, score it and plot its weights", set(KEYS) - {"method"})
+    demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
+
+    train = add("train", "train an encoder, or continue a run that was stopped", KEYS)
+    train.add_argument("recipe", metavar="RECIPE", help=recipe_help)
+    train.add_argument("--out", type=Path, metavar="DIR", help="default: runs/RECIPE-METHOD-seedSEED")
+
+    evaluate = add("evaluate", "score a run with linear probes on its frozen encoder", EVALUATE_KEYS)
+    evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
+    evaluate.add_argument("--probe", choices=PROBES, default="paper", help="probe at the top level of results.json")
+
+    experiment = add("experiment", "run a grid over seeds and write its table and plots", set(KEYS) - {"method"})
+    titles = "; ".join(f"{name}: {each.title}" for name, each in EXPERIMENTS.items())
+    experiment.add_argument("name", choices=EXPERIMENTS, metavar="NAME", help=titles)
+    experiment.add_argument("--recipe", help=f"{recipe_help}; default: the paper's")
+    experiment.add_argument("--seeds", type=int, default=3, metavar="N", help="seeds, counted from --seed; default: 3")
+    experiment.add_argument("--out", type=Path, metavar="DIR", help="default: runs/RECIPE-experiments")
+
+    throughput = add("throughput", "measure the input pipeline's images per second, without a model", KEYS)
+    throughput.add_argument("recipe", metavar="RECIPE", help=recipe_help)
+    throughput.add_argument("--steps", type=int, default=100, metavar="N", help="batches to time; default: 100")
+    return parser
+
+
+def _add_keys(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    group = parser.add_argument_group("recipe keys", "Each overrides the recipe's value.")
+    for name, key in KEYS.items():
+        if name not in names:
+            continue
+        kind, allowed = type(key.default), key.metadata["allowed"]
+        options: dict[str, Any]
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif isinstance(allowed, tuple):
+            options = {"choices": allowed}
+        else:
+            options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
+        group.add_argument(
+            f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=key.metadata["doc"], **options
+        )

@@ -1,0 +1,83 @@
+"""From a recipe to checked data."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from wcl_train.data.digits import read_digits
+from wcl_train.data.folders import read_folders
+from wcl_train.data.grouped import read_celeba, read_waterbirds
+from wcl_train.data.images import check_images, load_images
+from wcl_train.data.splits import Data, Split
+from wcl_train.data.standard import read_cifar, read_fashion_mnist, read_stl10
+from wcl_train.errors import UserError
+from wcl_train.recipe import Recipe
+from wcl_train.world import World
+
+__all__ = ["Data", "Split", "load_data", "read_data"]
+
+FILE_READERS: dict[str, Callable[[Recipe], Data]] = {
+    "folder": read_folders,
+    "imagenet": read_folders,
+    "waterbirds": read_waterbirds,
+    "celeba": read_celeba,
+}
+READERS = FILE_READERS | {
+    "cifar10": read_cifar,
+    "cifar100": read_cifar,
+    "stl10": read_stl10,
+    "fashion-mnist": read_fashion_mnist,
+    "digits": read_digits,
+}
+# Files are decoded once and kept in memory up to this side and this total.
+SMALL_SIDE, SMALL_BYTES = 64, 2 << 30
+
+
+def read_data(recipe: Recipe) -> Data:
+    """Read the labels and list the files, without opening any image."""
+    if recipe.dataset in FILE_READERS:
+        if not recipe.data:
+            raise UserError(f"the {recipe.dataset} data set needs --data FOLDER")
+        if not Path(recipe.data).is_dir():
+            raise UserError(f"--data {recipe.data} is not a folder")
+    data = READERS[recipe.dataset](recipe)
+    if recipe.class_count not in (0, len(data.class_names)):
+        raise UserError(
+            f"the recipe is for {recipe.class_count} classes, but the data has {len(data.class_names)}; "
+            "choose them with --classes FILE, or accept any number with --class-count 0"
+        )
+    if recipe.test_split == "val":
+        if data.val is None:
+            raise UserError(f"test_split is 'val', but this {recipe.dataset} data has no validation split")
+        data = replace(data, test=data.val)
+    for name, split in (("training", data.train), ("test", data.test), ("validation", data.val)):
+        if split is not None and not len(split):
+            raise UserError(f"the {name} split of {recipe.data} has no images")
+    return data
+
+
+def load_data(recipe: Recipe, world: World) -> Data:
+    """Read the data, then decode small images into memory or check that large ones decode."""
+    if not world.is_writer:
+        world.barrier()  # rank 0 downloads first
+    data = read_data(recipe)
+    if world.is_writer:
+        world.barrier()
+
+    count = len(data.train) + len(data.test) + len(data.val or ())
+    small = recipe.image_size <= SMALL_SIDE and 3 * count * recipe.image_size**2 <= SMALL_BYTES
+
+    def prepare(split: Split) -> Split:
+        if isinstance(split.images, Tensor):
+            return split
+        if small:
+            return replace(split, images=load_images(split.images, recipe.image_size))
+        if recipe.check_images:
+            check_images(split.images[world.rank :: world.size])
+        return split
+
+    train, test = prepare(data.train), prepare(data.test)
+    val = test if data.val is data.test else data.val and prepare(data.val)
+    return replace(data, train=train, test=test, val=val)

@@ -1,0 +1,93 @@
+"""Scoring a run: linear probes on the frozen encoder, by group."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wcl_train.data import Data
+from wcl_train.errors import UserError
+from wcl_train.features import extract
+from wcl_train.probe import balancing_weights, fit_probe
+from wcl_train.recipe import Recipe
+from wcl_train.run_folder import FORMAT, RunFolder
+from wcl_train.storage import write_json
+
+PROBES = ("paper", "balanced")
+PROBE_KEYS = ("probe_optimizer", "probe_lr", "probe_epochs", "probe_standardize")
+
+
+def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, probe: str = "paper") -> dict[str, Any]:
+    """Fit both probes and write `results.json`, whose top level repeats the scores of `probe`."""
+    finished = run.encoder.exists()  # read first: the run may finish while the probes are fitted
+    networks, step = run.networks(data, device)
+    train, test = (extract(networks["main"], split, recipe) for split in (data.train, data.test))
+    if not (train.isfinite().all() and test.isfinite().all()):
+        raise UserError(f"the encoder of {run.path} gives features that are not finite")
+    if recipe.probe_standardize:
+        spread, mean = torch.std_mean(train, dim=0)
+        train, test = (features.sub_(mean).div_(spread + 1e-6) for features in (train, test))
+
+    train, labels = train.to(device), data.train.labels.to(device)
+    weights = {"paper": torch.ones(len(labels)), "balanced": balancing_weights(data.train.groups)}
+    scores: dict[str, dict[str, Any]] = {}
+    for name in PROBES:
+        if name == "balanced" and torch.allclose(weights[name], weights["paper"]):
+            scores[name] = scores["paper"]  # the groups are of one size already
+            continue
+        linear = fit_probe(train, labels, weights[name].to(device), len(data.class_names), recipe)
+        scores[name] = score(linear(test.to(device)).argmax(1).cpu(), data)
+    if recipe.method == "supervised":
+        scores["classifier"] = score(extract(networks["main"], data.test, recipe, head=True).argmax(1), data)
+
+    results = {
+        "format": FORMAT,
+        "step": step,
+        "finished": finished,
+        "probe": probe,
+        **scores[probe],
+        "probes": scores,
+        "settings": probe_settings(recipe),
+    }
+    write_json(run.results, results)
+    return results
+
+
+def is_evaluated(run: RunFolder, recipe: Recipe) -> bool:
+    """Whether `results.json` is for the finished run and for this recipe's probe."""
+    if not run.results.exists():
+        return False
+    results = run.read(run.results, "finished", "settings")
+    return results["finished"] and results["settings"] == probe_settings(recipe)
+
+
+def probe_settings(recipe: Recipe) -> dict[str, Any]:
+    return {key: getattr(recipe, key) for key in PROBE_KEYS}
+
+
+def score(predictions: Tensor, data: Data) -> dict[str, Any]:
+    """Accuracies on the test split as fractions. A group without test images has no entry."""
+    correct = (predictions == data.test.labels).double()
+    groups = {
+        name: {"accuracy": hits.mean().item(), "count": len(hits)}
+        for group, name in enumerate(data.group_names)
+        if len(hits := correct[data.test.groups == group])
+    }
+    worst = min(groups, key=lambda name: groups[name]["accuracy"])
+    return {
+        "accuracy": correct.mean().item(),
+        "worst_group_accuracy": groups[worst]["accuracy"],
+        "worst_group": worst,
+        "groups": groups,
+    }
+
+
+def describe(results: dict[str, Any]) -> str:
+    lines = [] if results["finished"] else [f"The run is not finished; these scores are for step {results['step']}."]
+    for name, scores in results["probes"].items():
+        title = "Trained classifier" if name == "classifier" else f"{name.capitalize()} probe"
+        lines.append(
+            f"{title}: average accuracy {scores['accuracy']:.1%}, "
+            f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({scores['worst_group']})"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,46 @@
+"""Features of a frozen network, and the kNN monitor on them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wcl_train.data import Data, Split
+from wcl_train.learner import autocast
+from wcl_train.models import Network
+from wcl_train.pipeline import plain_batches
+from wcl_train.recipe import Recipe
+
+NEIGHBOURS = 200
+MONITOR_BANK, MONITOR_QUERIES = 50_000, 10_000
+
+
+@torch.no_grad()
+def extract(network: Network, split: Split, recipe: Recipe, *, head: bool = False) -> Tensor:
+    """The encoder's float32 features, or the head's outputs, on the CPU. No weight or statistic changes."""
+    device, training = network.mean.device, network.training
+    forward = network if head else network.features
+    network.eval()
+    try:
+        with autocast(recipe, device):
+            return torch.cat([forward(batch).float().cpu() for batch in plain_batches(split, recipe, device)])
+    finally:
+        network.train(training)
+
+
+def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, classes: int, temperature: float) -> Tensor:
+    """The nearest rows of `bank` by cosine vote for their labels, each with weight exp(cosine / temperature)."""
+    bank, predictions = F.normalize(bank), []
+    for chunk in F.normalize(queries).split(512):
+        cosines, nearest = (chunk @ bank.T).topk(min(NEIGHBOURS, len(bank)))
+        votes = chunk.new_zeros(len(chunk), classes).scatter_add(1, labels[nearest], (cosines / temperature).softmax(1))
+        predictions.append(votes.argmax(1))
+    return torch.cat(predictions)
+
+
+def knn_accuracy(network: Network, data: Data, recipe: Recipe) -> float:
+    """Scored on the validation split where there is one, so that watching it does not tune on the test split."""
+    device = network.mean.device
+    bank, queries = data.train.sample(MONITOR_BANK), (data.val or data.test).sample(MONITOR_QUERIES)
+    known, asked = (extract(network, split, recipe).to(device) for split in (bank, queries))
+    predictions = knn_predict(known, bank.labels.to(device), asked, len(data.class_names), recipe.temperature)
+    return (predictions.cpu() == queries.labels).double().mean().item()

@@ -1,0 +1,87 @@
+"""The networks, their optimiser, and one training step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wcl_fast.caching import cached_backward
+from wcl_fast.profiling import nvtx_range
+from wcl_train.methods import compute_losses
+from wcl_train.models import build_networks
+from wcl_train.optim import build_optimizer
+from wcl_train.recipe import Recipe
+from wcl_train.world import World
+
+
+def amp_dtype(recipe: Recipe, device: torch.device) -> torch.dtype | None:
+    if recipe.amp == "auto" and device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(recipe.amp)
+
+
+def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
+    dtype = amp_dtype(recipe, device)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+class Learner:
+    def __init__(self, recipe: Recipe, classes: int, world: World, state: dict[str, Any] | None = None) -> None:
+        self.recipe, self.world = recipe, world
+        self.networks = build_networks(recipe, classes, world.device, fresh=state is None)
+        self.parallel = [world.parallel(network) for network in self.networks.values()]
+        self.optimizer = build_optimizer(recipe, self.networks, world.device)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=amp_dtype(recipe, world.device) == torch.float16)
+        if state is not None:
+            for name, network in self.networks.items():
+                network.load_state_dict(state["networks"][name])
+            # The groups' settings come from the recipe and this device, not from the one that saved.
+            groups = self.optimizer.state_dict()["param_groups"]
+            self.optimizer.load_state_dict({"state": state["optimizer"], "param_groups": groups})
+            for parameter, buffers in self.optimizer.state.items():
+                for name, value in buffers.items():
+                    if value is not None and value.shape == parameter.shape:  # fused steps need equal strides
+                        buffers[name] = torch.empty_like(parameter).copy_(value)
+            if state["scaler"]:
+                self.scaler.load_state_dict(state["scaler"])
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "networks": {name: network.state_dict() for name, network in self.networks.items()},
+            "optimizer": self.optimizer.state_dict()["state"],
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def is_finite(self) -> bool:
+        tensors = [value for network in self.networks.values() for value in network.state_dict().values()]
+        return bool(torch.stack([value.isfinite().all() for value in tensors]).all())
+
+    def step(self, views: Tensor, labels: Tensor, rates: tuple[float, float]) -> dict[str, Tensor]:
+        """Update the networks on one batch. The losses stay on the device."""
+        losses: dict[str, Tensor] = {}
+
+        def objective(*outputs: Tensor) -> Tensor:
+            with nvtx_range("loss"):
+                losses.update(compute_losses(self.recipe, outputs, labels, self.world.size))
+                # Neither of WCL's losses sends a gradient to the other's encoder, so one backward serves both.
+                return self.scaler.scale(torch.stack(list(losses.values())).sum())
+
+        if self.recipe.micro_batch:
+            with nvtx_range("encoders"), autocast(self.recipe, self.world.device):
+                passes = [(network, views) for network in self.parallel]
+                cached_backward(objective, passes, micro_batch=self.recipe.micro_batch)
+        else:
+            with autocast(self.recipe, self.world.device):
+                with nvtx_range("encoders"):
+                    outputs = [network(views) for network in self.parallel]
+                total = objective(*outputs)
+            with nvtx_range("backward"):
+                total.backward()
+
+        with nvtx_range("optimizer"):
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        return {name: loss.detach() for name, loss in losses.items()}

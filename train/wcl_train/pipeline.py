@@ -1,0 +1,120 @@
+"""The input pipeline: which images each rank sees at each step, and their way to the device."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import v2
+
+from wcl_train.augment import augment
+from wcl_train.data import Data, Split
+from wcl_train.data.images import centre_crop, open_image
+from wcl_train.errors import UserError
+from wcl_train.recipe import Recipe
+from wcl_train.seeding import generator, reseed
+from wcl_train.world import World
+
+EVALUATION_BATCH = 256
+CENTRE_SHARE = 224 / 256
+
+
+class Pipeline:
+    """Augmented batches. A step's batch depends only on the seed, the step, and the rank among the ranks."""
+
+    def __init__(self, recipe: Recipe, data: Data, world: World) -> None:
+        self.recipe, self.world = recipe, world
+        self.views = 1 if recipe.method == "supervised" else 2
+        self.split = data.train if self.views == 1 else data.unlabelled or data.train
+        self.steps_per_epoch = len(self.split) // recipe.batch_size
+        if not self.steps_per_epoch:
+            raise UserError(f"batch_size is {recipe.batch_size}, but there are only {len(self.split)} training images")
+        if recipe.batch_size < 2 * world.size:
+            raise UserError(f"batch_size is {recipe.batch_size}, but {world.size} ranks need {2 * world.size} or more")
+
+    def batches(self, start: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each step: uint8 [views × n, 3, size, size] with all first views first, and the n labels."""
+        images = self.split.images
+        in_memory = isinstance(images, Tensor)
+        source = self._from_memory(images, start, stop) if isinstance(images, Tensor) else self._from_files(start, stop)
+        for step, (batch, labels) in enumerate(source, start):
+            reseed(self.recipe.seed, "step", step, self.world.rank)
+            yield augment(batch, self.recipe, cropped=not in_memory), labels
+
+    def rows(self, start: int, stop: int, device: torch.device | str = "cpu") -> Iterator[Tensor]:
+        """This rank's share of each step. Each epoch drops the images that do not fill a batch."""
+        for step in range(start, stop):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if step == start or position == 0:
+                order = torch.randperm(len(self.split), generator=generator(self.recipe.seed, "order", epoch))
+                batches = order.to(device).split(self.recipe.batch_size)
+            yield batches[position][self.world.rank :: self.world.size]
+
+    def _from_memory(self, images: Tensor, start: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
+        device = self.world.device
+        images, labels = images.contiguous().to(device), self.split.labels.to(device)
+        for rows in self.rows(start, stop, device):
+            yield images[rows.repeat(self.views)], labels[rows]
+
+    def _from_files(self, start: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
+        device = self.world.device
+        keys = ([(step, row) for row in rows.tolist()] for step, rows in enumerate(self.rows(start, stop), start))
+        dataset = RandomCrops(self.split, self.recipe, self.views)
+        for crops, labels in _loader(dataset, self.recipe, device, batch_sampler=keys):
+            yield (
+                crops.to(device, non_blocking=True).transpose(0, 1).flatten(0, 1),
+                labels.to(device, non_blocking=True),
+            )
+
+
+class RandomCrops(Dataset):
+    """Decodes a file once and crops each view. The other augmentations run on the device."""
+
+    def __init__(self, split: Split, recipe: Recipe, views: int) -> None:
+        self.paths, self.labels = [str(path) for path in split.images], split.labels
+        self.seed, self.views = recipe.seed, views
+        self.crop = v2.RandomResizedCrop(recipe.image_size, scale=(recipe.crop_scale, 1.0))
+
+    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        step, row = key
+        image = open_image(Path(self.paths[row]))
+        torch.default_generator.set_state(generator(self.seed, "crop", step, row).get_state())
+        crops = [v2.functional.pil_to_tensor(self.crop(image)) for _ in range(self.views)]
+        return torch.stack(crops), self.labels[row]
+
+
+class CentreCrops(Dataset):
+    def __init__(self, paths: Sequence[Path], size: int) -> None:
+        self.paths, self.size = paths, size
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, row: int) -> Tensor:
+        return centre_crop(open_image(self.paths[row]), self.size, CENTRE_SHARE)
+
+
+def plain_batches(split: Split, recipe: Recipe, device: torch.device) -> Iterator[Tensor]:
+    """The images in order, without augmentation, as uint8 [n, 3, size, size]."""
+    size, rows = recipe.image_size, min(EVALUATION_BATCH, recipe.micro_batch or EVALUATION_BATCH)
+    if isinstance(split.images, Tensor):
+        batches: Iterable[Tensor] = split.images.split(rows)
+    else:
+        batches = _loader(CentreCrops(split.images, size), recipe, device, batch_size=rows)
+    for batch in batches:
+        batch = batch.to(device, non_blocking=True)
+        if batch.shape[-2:] != (size, size):
+            batch = F.interpolate(batch.float(), (size, size), mode="bilinear", antialias=True).round().byte()
+        yield batch.expand(-1, 3, -1, -1)
+
+
+def _loader(dataset: Dataset, recipe: Recipe, device: torch.device, **batching: Any) -> DataLoader:
+    workers = recipe.workers
+    if workers < 0:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = min(16, max(0, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
+    return DataLoader(dataset, num_workers=workers, pin_memory=device.type == "cuda", **batching)

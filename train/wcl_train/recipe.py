@@ -1,0 +1,128 @@
+"""Every setting of a run. A key has the same name in a TOML file and, with dashes, on the command line."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any
+
+from wcl_train.errors import UserError
+
+DATASETS = ("folder", "imagenet", "waterbirds", "celeba", "cifar10", "cifar100", "stl10", "fashion-mnist", "digits")
+METHODS = ("wcl", "dcl", "hcl", "simclr", "nt-logistic", "margin-triplet", "supervised", "constant-weight")
+
+
+def key(default: Any, doc: str, allowed: str | tuple[str, ...] | None = None, *, free: bool = False) -> Any:
+    """Declare a key. `allowed` is an interval or the choices. A `free` key may change when a run resumes."""
+    return field(default=default, metadata={"doc": doc, "allowed": allowed, "free": free})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # Data
+    dataset: str = key("folder", "reader for the data", DATASETS)
+    data: str = key("", "folder that holds the data", free=True)
+    classes: str = key("", "file that lists the class folders to keep", free=True)
+    class_count: int = key(0, "number of classes the data must have; 0 accepts any", "[0, inf)")
+    target: str = key("Attractive", "CelebA attribute to predict")
+    attribute: str = key("Male", "CelebA attribute that splits each class into groups")
+    test_split: str = key("test", "split that the probe is scored on", ("test", "val"))
+    download: bool = key(True, "let torchvision download a missing data set", free=True)
+    check_images: bool = key(True, "decode every image file before training", free=True)
+    # Augmentation
+    image_size: int = key(224, "side of the images, in training and evaluation", "[4, inf)")
+    crop_scale: float = key(0.08, "least share of the area that a random crop keeps", "(0, 1]")
+    flip: bool = key(True, "mirror half of the views")
+    rotation: float = key(0.0, "largest random rotation, in degrees", "[0, 180]")
+    color_strength: float = key(0.0, "SimCLR's s: jitter of 0.8 s (hue 0.2 s) on 80 percent of the views", "[0, 2.5]")
+    grey: float = key(0.0, "probability of dropping the colour", "[0, 1]")
+    blur: float = key(0.0, "probability of a Gaussian blur", "[0, 1]")
+    auto_augment: str = key("none", "AutoAugment policy", ("none", "imagenet", "cifar10"))
+    # Model
+    model: str = key("resnet18", "encoder", ("resnet18", "resnet50", "convnet", "mlp"))
+    small_stem: bool = key(False, "give a ResNet a 3×3 stem without max-pool")
+    pretrained: bool = key(False, "start a ResNet from trained weights")
+    weights: str = key("torchvision", "source of those weights: torchvision, hf:OWNER/MODEL or a file")
+    feature_dim: int = key(0, "width of a linear layer that ends the encoder; 0 for none", "[0, inf)")
+    head_hidden: int = key(512, "hidden width of the projection head; 0 for none", "[0, inf)")
+    embedding_dim: int = key(128, "width of the embeddings that the loss sees", "[1, 4096]")
+    # Loss
+    method: str = key("wcl", "training objective", METHODS)
+    temperature: float = key(0.5, "temperature", "(0, inf)")
+    tau_plus: float = key(0.1, "class prior τ⁺ of the debiased losses", "[0, 1)")
+    beta: float = key(1.0, "HCL's hardness", "[0, inf)")
+    difficulty: str = key("similarity", "WCL's difficulty score", ("similarity", "distance"))
+    bias_negatives: str = key("sum", "how the bias-amplifying loss pools negatives", ("sum", "mean"))
+    negative_weight: float = key(1.5, "weight of every negative in the constant-weight control", "(0, inf)")
+    margin: float = key(0.4, "margin of the triplet loss", "[0, inf)")
+    mining: str = key("all", "negatives of nt-logistic and margin-triplet", ("all", "semi_hard"))
+    backend: str = key("auto", "back end of the loss", ("auto", "triton", "torch", "reference"), free=True)
+    precision: str = key("auto", "precision of the loss", ("auto", "fast", "exact"))
+    # Optimisation
+    epochs: int = key(100, "passes over the data; 0 keeps the encoder untrained", "[0, inf)")
+    max_steps: int = key(0, "stop after this many steps; 0 for no limit", "[0, inf)")
+    batch_size: int = key(256, "pairs in a step, over all ranks", "[2, inf)")
+    micro_batch: int = key(0, "most images in a forward pass, by gradient caching; 0 for off", "[0, inf)", free=True)
+    optimizer: str = key("adam", "optimiser", ("adam", "sgd", "lars"))
+    lr: float = key(1e-3, "learning rate", "(0, inf)")
+    biased_lr: float = key(1e-3, "learning rate of WCL's biased encoder", "(0, inf)")
+    scale_lr: bool = key(False, "multiply both learning rates by batch_size / 256")
+    momentum: float = key(0.9, "momentum of SGD and LARS", "[0, 1)")
+    weight_decay: float = key(1e-6, "weight decay", "[0, inf)")
+    schedule: str = key("constant", "learning rate after the warm-up", ("constant", "step", "cosine"))
+    warmup_epochs: int = key(0, "epochs of linear warm-up", "[0, inf)")
+    drop_epoch: int = key(350, "epoch at which the step schedule drops tenfold", "[0, inf)")
+    amp: str = key("auto", "mixed precision; auto is on for CUDA only", ("auto", "off", "bf16", "fp16"))
+    seed: int = key(0, "seed of the weights, the order of the data and the augmentations", "[0, 4294967296)")
+    # Evaluation
+    knn_every: int = key(10, "epochs between runs of the kNN monitor; 0 for off", "[0, inf)", free=True)
+    probe_optimizer: str = key("adam", "optimiser of the linear probe", ("adam", "sgd", "lbfgs"), free=True)
+    probe_lr: float = key(1e-3, "learning rate of an Adam or SGD probe", "(0, inf)", free=True)
+    probe_epochs: int = key(100, "epochs of the probe, or iterations of L-BFGS", "[1, inf)", free=True)
+    probe_standardize: bool = key(False, "give each feature zero mean and unit variance before the probe", free=True)
+    # Machine
+    device: str = key("auto", "device; auto is CUDA where there is one", ("auto", "cpu", "cuda"), free=True)
+    workers: int = key(-1, "processes a rank that decode image files; -1 picks by core count", "[-1, inf)", free=True)
+    log_every: int = key(50, "steps between reads of the loss from the device", "[1, inf)", free=True)
+    checkpoint_seconds: float = key(300.0, "least time between checkpoints", "[0, inf)", free=True)
+
+    def __post_init__(self) -> None:
+        for name in KEYS:
+            _check(name, getattr(self, name))
+        if (self.pretrained or self.small_stem) and not self.model.startswith("resnet"):
+            raise UserError(f"pretrained and small_stem need a ResNet, but model is {self.model!r}; switch them off")
+        if self.pretrained and self.small_stem and self.weights == "torchvision":
+            raise UserError("torchvision's pretrained weights have a 7×7 stem; add --no-small-stem")
+        if self.weights != "torchvision" and not self.pretrained:
+            raise UserError(f"weights = {self.weights!r} has no effect without pretrained; add --pretrained")
+        if self.classes and self.dataset not in ("folder", "imagenet"):
+            raise UserError(f"classes applies to the folder and imagenet data sets, not to {self.dataset!r}")
+        if 0 < self.micro_batch < 4:
+            raise UserError(f"micro_batch is {self.micro_batch}; batch norm needs it to be at least 4, or 0 for off")
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> "Recipe":
+        for name in values:
+            if name not in KEYS:
+                close = get_close_matches(name.lower().replace("-", "_"), KEYS, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else "`wcl train --help` lists the keys"
+                raise UserError(f"unknown key {name!r}; {hint}")
+        return cls(**values)
+
+
+KEYS = {entry.name: entry for entry in fields(Recipe)}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
+
+
+def _check(name: str, value: Any) -> None:
+    kind: type = type(KEYS[name].default)
+    allowed = KEYS[name].metadata["allowed"]
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise UserError(f"{name} must be {_KINDS[kind]}, not {value!r}")
+    if isinstance(allowed, tuple) and value not in allowed:
+        raise UserError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    if isinstance(allowed, str):
+        low, high = (float(end) for end in allowed[1:-1].split(","))
+        on_open_end = (value == low and allowed[0] == "(") or (value == high and allowed[-1] == ")")
+        if math.isnan(value) or not low <= value <= high or on_open_end:
+            raise UserError(f"{name} must lie in {allowed}, not {value!r}")

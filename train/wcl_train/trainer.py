@@ -1,0 +1,113 @@
+"""The training loop."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from wcl_fast.profiling import nvtx_range
+from wcl_train.data import Data
+from wcl_train.errors import UserError
+from wcl_train.features import knn_accuracy
+from wcl_train.learner import Learner
+from wcl_train.methods import check_loss
+from wcl_train.metrics import open_metrics
+from wcl_train.optim import learning_rates
+from wcl_train.pipeline import Pipeline
+from wcl_train.recipe import Recipe
+from wcl_train.run_folder import RunFolder
+from wcl_train.world import World
+
+
+def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
+    """Train into the folder `out`, continuing from its checkpoint if it has one."""
+    run, pipeline = RunFolder(out), Pipeline(recipe, data, world)
+    per_epoch = pipeline.steps_per_epoch
+    total = recipe.epochs * per_epoch
+    total = min(total, recipe.max_steps or total)
+    check_loss(recipe, world.device)
+
+    with ExitStack() as stack:
+        if world.is_writer:
+            stack.enter_context(run.claim(recipe, data))
+        world.barrier()
+        if not run.manifest.exists():
+            raise UserError(f"rank {world.rank} cannot see {out}; all nodes must share that folder")
+        finished = run.encoder.exists()
+        state = run.load() if run.checkpoint.exists() and not finished else None
+        world.barrier()  # every rank has read the folder before rank 0 writes to it
+        if finished:
+            _say(world, f"{out} is already finished")
+            return
+        start = state["step"] if state else 0
+        if state:
+            _say(world, f"Resuming {out} from step {start} of {total}")
+        learner = Learner(recipe, len(data.class_names), world, state)
+        del state
+
+        log = stack.enter_context(open_metrics(out, start)) if world.is_writer else None
+        bar = stack.enter_context(
+            tqdm(desc=out.name, total=total, initial=start, unit="step", mininterval=0.5, disable=not world.is_writer)
+        )
+        batches = pipeline.batches(start, total)
+        pending: list[dict[str, Tensor]] = []
+        saved_at = window_start = time.monotonic()
+        waited = 0.0
+
+        for step in range(start + 1, total + 1):
+            asked_at = time.monotonic()
+            with nvtx_range("data"):
+                views, labels = next(batches)
+            waited += time.monotonic() - asked_at
+            rates = learning_rates(recipe, step - 1, per_epoch)
+            pending.append(learner.step(views, labels, rates))
+            bar.update()
+
+            monitor = recipe.knn_every > 0 and (step % (recipe.knn_every * per_epoch) == 0 or step == total)
+            if step % recipe.log_every and step < total and not monitor:
+                continue
+
+            # Only from here on does the host wait for the device.
+            losses = world.mean(torch.stack([torch.stack(list(each.values())) for each in pending])).cpu()
+            if not losses.isfinite().all():
+                first = step - len(pending) + 1 + int(losses.isfinite().all(1).byte().argmin())
+                raise _diverged(f"the loss is not finite at step {first}", run)
+            if log:
+                seconds = time.monotonic() - window_start
+                values = dict(zip(pending[0], losses.mean(0).tolist(), strict=True))
+                if monitor:
+                    values["knn_accuracy"] = knn_accuracy(learner.networks["main"], data, recipe)
+                bar.set_postfix(values, refresh=False)
+                speed = {
+                    "images_per_second": len(pending) * recipe.batch_size / seconds,
+                    "data_share": waited / seconds,
+                }
+                log(step, {"epoch": step / per_epoch, "lr": rates[0], **values, **speed})
+                if step < total and time.monotonic() - saved_at >= recipe.checkpoint_seconds:
+                    _save(run, learner, step)
+                    saved_at = time.monotonic()
+            pending, window_start, waited = [], time.monotonic(), 0.0
+
+        if world.is_writer:
+            _save(run, learner, total)
+            run.export(learner.networks["main"])
+    world.barrier()
+
+
+def _save(run: RunFolder, learner: Learner, step: int) -> None:
+    if not learner.is_finite():
+        raise _diverged(f"the weights are not finite after step {step}", run)
+    run.save(step, learner.state())
+
+
+def _diverged(what: str, run: RunFolder) -> UserError:
+    kept = f"The last good checkpoint is {run.checkpoint}" if run.checkpoint.exists() else "No checkpoint was written"
+    return UserError(f"{what}. {kept}. A lower --lr or --biased-lr, or --amp off, may help")
+
+
+def _say(world: World, message: str) -> None:
+    if world.is_writer:
+        print(message, flush=True)
