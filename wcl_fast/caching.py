@@ -180,5 +180,6 @@ def _no_autocast(devices: set[torch.device]) -> Iterator[None]:
     """The caller's autocast is for the forward passes; a backward pass must run outside it."""
     with ExitStack() as stack:
         for kind in {device.type for device in devices}:
-            stack.enter_context(torch.autocast(kind, enabled=False))
+            if torch.amp.is_autocast_available(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
         yield

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from wcl_train import evaluate as evaluation
 from wcl_train import trainer
 from wcl_train.analysis import weight_histogram
@@ -74,10 +76,9 @@ def throughput(recipe: str, steps: int, overrides: dict[str, Any]) -> None:
     settings = load_recipe(recipe, overrides)
     with join_world(settings.device) as world:
         pipeline = Pipeline(settings, load_data(settings, world), world)
-        batches = pipeline.batches(0, steps + 1)
-        next(batches)[0].sum().item()  # starts the workers and waits for the device
-        start = time.perf_counter()
-        sum(views[0, 0, 0, 0] for views, _ in batches).item()  # type: ignore[union-attr]
+        for count in (1, steps):  # the first round warms the device up
+            start = time.perf_counter()
+            torch.stack([views.max() for views, _ in pipeline.batches(0, count)]).cpu()
         world.barrier()
         rate = steps * settings.batch_size / (time.perf_counter() - start)
         if world.is_writer:

@@ -40,7 +40,10 @@ def build_optimizer(recipe: Recipe, networks: Mapping[str, nn.Module], device: t
     fused = device.type == "cuda"  # a fused step skips an fp16 overflow without asking the host
     if recipe.optimizer == "adam":
         return torch.optim.Adam(groups, recipe.lr, weight_decay=recipe.weight_decay, fused=fused)
-    return torch.optim.SGD(groups, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, fused=fused)
+    sgd = torch.optim.SGD(groups, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, fused=fused)
+    # The fused step allocates its momentum uninitialised, and leaves it so if fp16 skips the first step.
+    sgd.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for group in groups for p in group["params"]})
+    return sgd
 
 
 def learning_rates(recipe: Recipe, step: int, steps_per_epoch: int) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from wcl_train.recipe import Recipe
 from wcl_train.seeding import generator, reseed
 from wcl_train.world import World
 
+WORKER_BATCH = 128  # a step's files are decoded in pieces, or every worker would queue whole batches in memory
 EVALUATION_BATCH = 256
 CENTRE_SHARE = 224 / 256
 
@@ -62,13 +63,19 @@ class Pipeline:
 
     def _from_files(self, start: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.world.device
-        keys = ([(step, row) for row in rows.tolist()] for step, rows in enumerate(self.rows(start, stop), start))
-        dataset = RandomCrops(self.split, self.recipe, self.views)
-        for crops, labels in _loader(dataset, self.recipe, device, batch_sampler=keys):
-            yield (
-                crops.to(device, non_blocking=True).transpose(0, 1).flatten(0, 1),
-                labels.to(device, non_blocking=True),
-            )
+        pieces = -(-self.recipe.batch_size // (self.world.size * WORKER_BATCH))
+        keys = (
+            [(step, row) for row in piece.tolist()]
+            for step, rows in enumerate(self.rows(start, stop), start)
+            for piece in rows.tensor_split(pieces)
+        )
+        loader = iter(
+            _loader(RandomCrops(self.split, self.recipe, self.views), self.recipe, device, batch_sampler=keys)
+        )
+        for _ in range(start, stop):
+            parts = [[tensor.to(device, non_blocking=True) for tensor in next(loader)] for _ in range(pieces)]
+            crops, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+            yield crops.transpose(0, 1).flatten(0, 1), labels
 
 
 class RandomCrops(Dataset):

@@ -115,7 +115,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def _check(name: str, value: Any) -> None:
-    kind: type = type(KEYS[name].default)
+    kind: Any = type(KEYS[name].default)
     allowed = KEYS[name].metadata["allowed"]
     if type(value) is not kind and not (kind is float and type(value) is int):
         raise UserError(f"{name} must be {_KINDS[kind]}, not {value!r}")

@@ -16,6 +16,7 @@ from wcl_train.recipe import KEYS, Recipe
 from wcl_train.storage import PARTIAL, read_json, read_tensors, write_json, write_tensors
 
 FORMAT = 1  # of run.json, checkpoint.pt and results.json
+LOCK_SECONDS = 15  # a killed run's loader processes hold its lock until they notice
 
 
 class RunFolder:
@@ -32,7 +33,7 @@ class RunFolder:
         self.check(recipe)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+            lock = FileLock(self.path / ".lock").acquire(timeout=LOCK_SECONDS)
         except Timeout:
             raise UserError(f"another process is training in {self.path}") from None
         with lock:

@@ -10,6 +10,7 @@ from wcl_train.errors import UserError
 from wcl_train.text import read_text
 
 DELIMITERS = (",", ";", "\t", "|", " ")
+KEY_NAMES = ("", "file", "filename", "image", "imagename", "id", "name")  # what people call a key that had no name
 HEADER_LINES = 20  # how far down a header may stand
 
 
@@ -118,9 +119,5 @@ def _find_header(lines: list[str], names: list[str], unnamed_key: bool) -> tuple
             if set(names) <= set(header):
                 return number, delimiter, header
             if unnamed_key and set(names[1:]) <= set(header):
-                below = next((line for line in lines[number:] if line.strip(" ,;\t")), "")
-                named = list(filter(None, header))
-                if len(list(filter(None, _cells(below, delimiter)))) > len(named):
-                    return number, delimiter, [names[0], *named]
-                return number, delimiter, [names[0], *header[1:]]
+                return number, delimiter, [names[0], *(header[1:] if header[0] in KEY_NAMES else header)]
     return None

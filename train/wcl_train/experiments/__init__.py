@@ -41,7 +41,7 @@ def run_experiment(name: str, base: Recipe, seeds: Sequence[int], out: Path, wor
     experiment = EXPERIMENTS[name]
     grid = reports.Grid(base, experiment.cells(base), seeds, load_data(base, world), world.device, out)
     runs = [(grid.run(cell, seed), cell.recipe(base, seed)) for seed in seeds for cell in grid.cells]
-    for run, recipe in runs:
+    for run, recipe in runs if world.is_writer else ():
         run.check(recipe)  # a clash with an earlier grid shows now, not hours in
     for run, recipe in runs:
         train(recipe, grid.data, run.path, world)

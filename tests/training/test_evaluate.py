@@ -1,0 +1,88 @@
+"""The probes, the scores and the kNN monitor."""
+
+import json
+
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+
+from wcl_train.data import Data, Split, read_data
+from wcl_train.evaluate import score
+from wcl_train.features import extract, knn_predict
+from wcl_train.models import Network
+from wcl_train.probe import balancing_weights, fit_probe
+from wcl_train.recipe import Recipe
+from wcl_train.recipe_files import load_recipe
+
+
+def blobs(sizes):
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    return torch.randn(len(labels), 4, generator=torch.Generator().manual_seed(0)) + 2 * torch.eye(4)[labels], labels
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_the_lbfgs_probe_is_scikit_learns_logistic_regression(balanced):
+    features, labels = blobs([200, 50, 10])
+    weights = balancing_weights(labels) if balanced else torch.ones(len(labels))
+    probe = fit_probe(features, labels, weights, 3, Recipe(probe_optimizer="lbfgs"))
+    theirs = LogisticRegression(class_weight="balanced" if balanced else None, tol=1e-8).fit(features, labels)
+    assert probe(features).softmax(1).numpy() == pytest.approx(theirs.predict_proba(features), abs=5e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_the_papers_probes_learn(optimizer):
+    features, labels = blobs([100, 100, 100])
+    probe = fit_probe(features, labels, torch.ones(300), 3, Recipe(probe_optimizer=optimizer, probe_epochs=30))
+    assert (probe(features).argmax(1) == labels).float().mean() > 0.8
+
+
+def test_knn_votes_like_scikit_learn():
+    features, labels = blobs([200, 150, 100])
+    theirs = KNeighborsClassifier(200, metric="cosine", weights=lambda d: torch.tensor((1 - d) / 0.2).exp().numpy())
+    expected = theirs.fit(features, labels).predict(-features[:100])
+    assert knn_predict(features, labels, -features[:100], 3, temperature=0.2).tolist() == expected.tolist()
+
+
+def test_scores_by_group_leave_out_an_empty_group():
+    test = Split([], labels=torch.tensor([0, 0, 0, 1, 1]), groups=torch.tensor([0, 0, 1, 3, 3]))
+    assert score(torch.tensor([0, 1, 0, 1, 1]), Data(["x", "y"], list("abcd"), test, test)) == {
+        "accuracy": 0.8,
+        "worst_group_accuracy": 0.5,
+        "worst_group": "a",
+        "groups": {
+            "a": {"accuracy": 0.5, "count": 2},
+            "b": {"accuracy": 1.0, "count": 1},
+            "d": {"accuracy": 1.0, "count": 2},
+        },
+    }
+
+
+def test_extraction_leaves_batch_norm_frozen():
+    recipe = load_recipe("digits", {"model": "convnet"})
+    network, split = Network(recipe, 2), read_data(recipe).test
+    before = {name: value.clone() for name, value in network.state_dict().items()}
+    features = extract(network, split, recipe)
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(extract(network, split.take(torch.tensor([5])), recipe), features[5:6])
+    assert network.training
+
+
+def test_the_probe_flag_picks_the_top_level_and_both_are_kept(wcl, tmp_path):
+    wcl("train", "digits", "--epochs", 0, "--out", tmp_path)
+    for probe in ("paper", "balanced"):
+        wcl("evaluate", tmp_path, "--probe", probe)
+        results = json.loads((tmp_path / "results.json").read_text())
+        assert results["groups"] == results["probes"][probe]["groups"]
+    assert results["probes"]["balanced"]["worst_group_accuracy"] > results["probes"]["paper"]["worst_group_accuracy"]
+
+
+def test_evaluation_follows_moved_data_but_refuses_other_data(wcl, folder, tmp_path):
+    run = tmp_path / "run"
+    wcl("train", "simclr-small", "--data", folder, "--batch-size", 4, "--epochs", 0, "--out", run)
+    moved = folder.rename(tmp_path / "moved")
+    assert f"{folder} is not a folder" in wcl("evaluate", run, fails=True)
+    assert "average accuracy" in wcl("evaluate", run, "--data", moved)
+    (moved / "train/cat/0.png").unlink()
+    assert "trained on other data" in wcl("evaluate", run, "--data", moved, fails=True)
+    assert "is not a run" in wcl("evaluate", moved, fails=True)

@@ -1,0 +1,49 @@
+"""Recipe files and the checks on their keys."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from wcl_train.errors import UserError
+from wcl_train.recipe import KEYS
+from wcl_train.recipe_files import load_recipe
+
+
+def test_flags_beat_the_file_and_the_file_beats_what_it_extends(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_bytes('extends = "cifar100"\r\nepochs = 7\r\nlr = 1\r\ndata = "images"\r\n'.encode("utf-8-sig"))
+    recipe = load_recipe(str(path), {"lr": 0.25})
+    assert (recipe.model, recipe.tau_plus, recipe.epochs, recipe.lr) == ("resnet50", 0.05, 7, 0.25)
+    assert recipe.data == str(tmp_path / "images")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temprature = 0.1", "unknown key 'temprature'; did you mean 'temperature'?"),
+        ("batch-size = 8", "did you mean 'batch_size'?"),
+        ("[training]\nepochs = 1", "unknown key 'training'"),
+        ("epochs = 1.5", "epochs must be a whole number, not 1.5"),
+        ("epochs = true", "epochs must be a whole number, not True"),
+        ('flip = "no"', "flip must be true or false, not 'no'"),
+        ("temperature = 0", "temperature must lie in (0, inf), not 0"),
+        ("tau_plus = 1.0", "tau_plus must lie in [0, 1), not 1.0"),
+        ("lr = nan", "lr must lie in (0, inf), not nan"),
+        ('method = "moco"', "method must be one of wcl, dcl"),
+        ('model = "mlp"\npretrained = true', "need a ResNet"),
+        ('weights = "hf:timm/resnet18.a1_in1k"', "has no effect without pretrained"),
+        ("epochs = ", "is not valid TOML"),
+        ('extends = "mine.toml"', "extends itself"),
+        ('extends = "cifar11"', "'cifar11' is neither a file nor a packaged recipe"),
+    ],
+)
+def test_a_wrong_recipe_is_named(text, message, tmp_path):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_recipe(str(tmp_path / "mine.toml"))
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    assert [name for name in KEYS if f"`{name}`" not in manual] == []

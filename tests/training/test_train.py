@@ -1,0 +1,189 @@
+"""Every recipe and method through the `wcl` command."""
+
+import json
+import math
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import wcl_fast
+from wcl_train import __main__ as entry
+from wcl_train import augment, learner
+from wcl_train.data import read_data
+from wcl_train.features import extract
+from wcl_train.learner import Learner
+from wcl_train.methods import compute_losses
+from wcl_train.metrics import read_metrics
+from wcl_train.recipe import METHODS, Recipe
+from wcl_train.recipe_files import load_recipe, packaged_recipes
+from wcl_train.run_folder import RunFolder
+from wcl_train.world import World
+
+CPU = torch.device("cpu")
+# recipe: its data fixture, the number of test groups there, and what shrinks it beyond the common flags
+RECIPES = {
+    "celeba": ("celeba", 4, "--no-pretrained"),
+    "cifar10": ("cifar10", 2, "--image-size 8 --model resnet18"),
+    "cifar100": ("cifar100", 2, "--model convnet --no-small-stem"),
+    "digits": (None, 4, "--image-size 8"),
+    "fashion-mnist": ("fashion_mnist", 10, ""),
+    "folder": ("folder", 2, "--image-size 72 --model convnet"),
+    "imagenet100": ("imagenet", 3, "--no-pretrained --class-count 3"),
+    "simclr-imagenet": ("imagenet", 3, ""),
+    "simclr-small": ("folder", 2, ""),
+    "stl10": ("stl10", 2, "--model convnet --no-small-stem"),
+    "waterbirds": ("waterbirds", 4, "--no-pretrained"),
+}
+
+
+def losses(run, key="loss"):
+    return [record[key] for record in read_metrics(run)]
+
+
+@pytest.mark.parametrize("name", packaged_recipes())
+def test_every_recipe_trains_and_evaluates(name, wcl, request, tmp_path):
+    fixture, groups, shrink = RECIPES[name]
+    data = ["--data", request.getfixturevalue(fixture)] if fixture else []
+    flags = f"--image-size 16 --batch-size 4 --max-steps 2 --log-every 1 --no-download {shrink}".split()
+    wcl("train", name, *data, *flags, "--out", run := tmp_path / "run")
+    assert [math.isfinite(loss) for loss in losses(run)] == [True, True]
+    wcl("evaluate", run, "--probe-epochs", 2)
+    results = json.loads((run / "results.json").read_text())
+    assert len(results["groups"]) == groups
+    assert results["worst_group_accuracy"] == min(group["accuracy"] for group in results["groups"].values())
+    (run / "checkpoint.pt").unlink()  # pytest keeps its folders, and a ResNet's checkpoint is large
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_lowers_its_loss(method, wcl, tmp_path):
+    wcl("train", "digits", "--method", method, "--epochs", 3, "--log-every", 9, "--out", tmp_path)
+    assert losses(tmp_path)[2] < losses(tmp_path)[0]
+    if method == "wcl":
+        assert losses(tmp_path, "biased_loss")[2] < losses(tmp_path, "biased_loss")[0]
+
+
+def test_each_method_passes_its_keys_to_its_loss():
+    z, b = torch.randn(2, 12, 5, generator=torch.Generator().manual_seed(0))
+    keys = {"temperature": 0.3, "tau_plus": 0.05, "beta": 2.0, "negative_weight": 1.2, "margin": 0.7}
+    keys |= {"mining": "semi_hard", "difficulty": "distance", "bias_negatives": "mean"}
+    views, softmax = z.chunk(2), {"temperature": 0.3, "tau_plus": 0.05}
+    expected = {
+        "simclr": [wcl_fast.nt_xent_loss(*views, temperature=0.3)],
+        "dcl": [wcl_fast.debiased_loss(*views, **softmax)],
+        "constant-weight": [wcl_fast.debiased_loss(*views, **softmax, negative_weight=1.2)],
+        "hcl": [wcl_fast.hard_negative_loss(*views, **softmax, beta=2.0)],
+        "nt-logistic": [wcl_fast.nt_logistic_loss(*views, temperature=0.3, mining="semi_hard")],
+        "margin-triplet": [wcl_fast.margin_triplet_loss(*views, margin=0.7, mining="semi_hard")],
+        "wcl": [
+            wcl_fast.wcl_loss(*views, *b.chunk(2), **softmax, difficulty="distance"),
+            wcl_fast.bias_amplifying_loss(*b.chunk(2), tau_plus=0.05, negatives="mean"),
+        ],
+    }
+    for method, values in expected.items():
+        assert list(compute_losses(Recipe(method=method, **keys), [z, b], None, ranks=1).values()) == values
+
+
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [("--micro-batch 50", 1e-5), ("--amp bf16", 1e-2), ("--amp fp16 --micro-batch 50", 1e-2)],
+)
+def test_micro_batches_and_mixed_precision_follow_the_plain_run(flags, tolerance, wcl, tmp_path):
+    for name, extra in (("plain", []), ("other", flags.split())):
+        wcl("train", "digits", "--method", "dcl", "--max-steps", 8, "--log-every", 1, *extra, "--out", tmp_path / name)
+    assert losses(tmp_path / "other") == pytest.approx(losses(tmp_path / "plain"), rel=tolerance)
+
+
+def test_metrics_reach_json_lines_and_tensorboard(wcl, tmp_path):
+    wcl("train", "digits", "--epochs", 2, "--log-every", 5, "--knn-every", 1, "--out", tmp_path)
+    records = read_metrics(tmp_path)
+    assert [record["step"] for record in records] == [5, 9, 10, 15, 18]
+    assert [record["step"] for record in records if record.get("knn_accuracy", 0) > 0.4] == [9, 18]
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(losses(tmp_path))
+
+
+@pytest.mark.parametrize("keys", [{}, {"optimizer": "lars", "micro_batch": 4}])
+def test_a_step_reads_no_value_from_the_device(keys, monkeypatch):
+    """Meta tensors have no values, so reading one raises."""
+    recipe = Recipe(model="convnet", image_size=8, color_strength=1, grey=0.2, blur=0.5, backend="reference", **keys)
+    monkeypatch.setitem(augment.CHUNK_PIXELS, "meta", 1 << 20)
+    monkeypatch.setattr(learner, "autocast", lambda *_: torch.autocast("cpu", enabled=False))
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *_, **__: torch.GradScaler("cpu", enabled=False))
+    images = torch.empty(8, 3, 8, 8, dtype=torch.uint8, device="meta")
+    step = Learner(recipe, 2, World(images.device)).step
+    result = step(augment.augment(images, recipe, cropped=False), None, (0.1, 0.1))
+    assert [loss.device.type for loss in result.values()] == ["meta", "meta"]
+
+
+def test_pretrained_weights_go_in_and_the_encoder_comes_out_for_plain_torchvision(wcl, waterbirds, tmp_path):
+    start = torchvision.models.resnet18().state_dict()
+    save_file(start, tmp_path / "start.safetensors")
+    flags = ["--data", waterbirds, "--weights", tmp_path / "start.safetensors", "--image-size", 16, "--batch-size", 4]
+    wcl("train", "waterbirds", *flags, "--method", "dcl", "--max-steps", 1, "--lr", 1e-6, "--out", tmp_path / "run")
+    model = torchvision.models.resnet18(num_classes=512).eval()
+    model.load_state_dict(torch.load(tmp_path / "run/encoder.pt"))
+    assert 0 < (model.conv1.weight - start["conv1.weight"]).abs().max() < 1e-3
+
+    run, digits = RunFolder(tmp_path / "run"), read_data(load_recipe("digits")).test.sample(4)
+    network = run.networks(read_data(run.recipe()), CPU)[0]["main"]
+    plain = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(digits.images / 255)
+    torch.testing.assert_close(extract(network, digits, load_recipe("digits")), model(plain), rtol=1e-4, atol=1e-4)
+
+    error = wcl("train", "waterbirds", *flags, "--small-stem", "--out", tmp_path / "other", fails=True)
+    assert "do not fit this resnet18, starting at conv1.weight" in error
+
+
+def test_demo_learns_and_reports(wcl, tmp_path):
+    out = wcl("demo", "--epochs", 10, "--out", tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert f"average accuracy {results['accuracy']:.1%}" in out
+    assert f"worst-group accuracy {results['worst_group_accuracy']:.1%}" in out
+    assert results["accuracy"] > 0.6
+    rows = [line.split("|")[2:-1] for line in out.splitlines() if line.startswith(("| 0-4 on", "| 5-9 on"))]
+    assert [[1 < float(cell) < 2 for cell in row] for row in rows] == [[True] * 4] * 4
+    assert len(Image.open(tmp_path / "weights.png").getcolors(1 << 24)) > 100
+
+
+def test_demo_steps_on_triton_match_the_reference(wcl, child_env, tmp_path):
+    pytest.importorskip("triton")
+    flags = ["--max-steps", "3", "--batch-size", "48", "--log-every", "1", "--device", "cpu"]
+    command = [sys.executable, "-m", "wcl_train", "demo", *flags, "--backend", "triton", "--out", tmp_path / "triton"]
+    subprocess.run(command, env=child_env | {"TRITON_INTERPRET": "1"}, check=True)
+    wcl("train", "digits", *flags, "--backend", "reference", "--out", tmp_path / "reference")
+    for key in ("loss", "biased_loss"):
+        assert len(losses(tmp_path / "triton", key)) == 3
+        assert losses(tmp_path / "triton", key) == pytest.approx(losses(tmp_path / "reference", key), rel=2e-5)
+
+
+def test_without_the_extra_wcl_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    assert entry.main(["demo"]) == 1
+    error = capsys.readouterr().err
+    assert "(torchvision)" in error
+    assert "pip install 'wcl-fast[train]'" in error
+
+
+def test_a_step_opens_its_nvtx_ranges(wcl, monkeypatch, tmp_path):
+    names = []
+    for module in ("trainer", "learner"):
+        monkeypatch.setattr(f"wcl_train.{module}.nvtx_range", lambda name: nullcontext(names.append(name)))
+    wcl("train", "digits", "--max-steps", 1, "--out", tmp_path)
+    assert names == ["data", "encoders", "loss", "backward", "optimizer"]
+
+
+def test_throughput_reports_a_rate(wcl):
+    rate, _, rest = wcl("throughput", "digits", "--steps", 2).partition(" ")
+    assert int(rate.replace(",", "")) > 0
+    assert rest.startswith("images per second on cpu")
+
+
+def test_a_batch_larger_than_the_data_is_named(wcl, tmp_path):
+    error = wcl("train", "digits", "--batch-size", 2000, "--out", tmp_path, fails=True)
+    assert "batch_size is 2000, but there are only 1258 training images" in error
