@@ -49,7 +49,7 @@ def _softmax_loss(
         n = cos.shape[1] - 2
         floor = n * ((-1 - positive) / t - shift).exp()
         g = torch.maximum((g - tau_plus * n * (-shift).exp()) / (1 - tau_plus), floor)
-    return (shift + (torch.expm1(-shift) + g).log1p()).squeeze(1)
+    return (shift + (torch.expm1(-shift) + g).log1p() + 0 * positive).squeeze(1)  # a NaN shows even with no negative
 
 
 def nt_xent(z1: Tensor, z2: Tensor, t: Scalar) -> Tensor:

@@ -43,7 +43,7 @@ def _backward(
     parameter: float,
     row_stats_stride: int,
     column_stats_stride: int,
-    part_stride: int,
+    part_stride: tl.int64,
     out_stride: int,
     row_start: int,
     row_count: int,
@@ -92,11 +92,13 @@ def _backward(
             alike = row_labels[:, None] == tl.load(labels + columns)[None, :]
         pair = (dots, biased_dots, alike, columns[None, :])
         if column_stats is None:
-            tile = COEFFICIENTS(pair, own_stats, k, BOUNDED)
+            own, common = COEFFICIENTS(pair, own_stats, k, BOUNDED)
         else:
-            tile = COEFFICIENTS(pair, load_stats(column_stats, column_stats_stride, columns, STATS, 0), k, BOUNDED)
+            other_stats = load_stats(column_stats, column_stats_stride, columns, STATS, 0)
+            own, common = COEFFICIENTS(pair, other_stats, k, BOUNDED)
             if row_stats is not None:
-                tile += COEFFICIENTS(pair, own_stats, k, BOUNDED)
+                own = own + COEFFICIENTS(pair, own_stats, k, BOUNDED)[0]
+        tile = own * common
         if needs_mask(top, left, extent, BLOCK_M, BLOCK_N):
             tile = tl.where(kept_pairs(top, left, extent, BLOCK_M, BLOCK_N), tile, 0.0)
 

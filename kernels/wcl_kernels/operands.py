@@ -11,7 +11,7 @@ from wcl_kernels.tiles import padded_rows, padded_width
 
 
 @triton.jit
-def _unit_rows(x: tl.tensor, rows: tl.tensor, count: int, width: int, SPAN: tl.constexpr) -> tuple:
+def _unit_rows(x: tl.tensor, rows: tl.tensor, count: int, width: int, SPAN: tl.constexpr) -> tl.tuple:
     """Normalised rows in float32, and the two factors of their lengths. A row of zeros stays zero."""
     dims = tl.arange(0, SPAN)[None, :]
     inside = (rows[:, None] < count) & (dims < width)
@@ -21,7 +21,7 @@ def _unit_rows(x: tl.tensor, rows: tl.tensor, count: int, width: int, SPAN: tl.c
     shrink = 1.0 / tl.minimum(tl.maximum(tl.max(tl.abs(values), 1), 1e-30), 1e37)
     values *= shrink[:, None]
     squares = tl.sum(values * values, 1)
-    inverse = tl.where(squares == 0, 0.0, tl.div_rn(tl.full(squares.shape, 1.0, tl.float32), tl.sqrt_rn(squares)))
+    inverse = tl.div_rn((squares != 0).to(tl.float32), tl.sqrt_rn(tl.where(squares == 0, 1.0, squares)))
     return values * inverse[:, None], inverse, shrink
 
 
@@ -81,7 +81,7 @@ def wcl_normalize_backward(
     count: int,
     width: int,
     parts: int,
-    part_stride: int,
+    part_stride: tl.int64,
     row_stride: int,
     inverse_gain: float,
     scale: float,

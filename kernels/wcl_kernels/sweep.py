@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ NO_PEAK = -1e30  # the peak of an empty sum; finite, so that differences of peak
 Merge = Literal["add", "rescale", "pick"]
 
 
-class Side(NamedTuple):
+@dataclass(frozen=True)
+class Side:
     """Rows `start` to `start + count` of a matrix of operands: normalised embeddings times a gain.
 
     `stats` holds vectors of `count` values for the pair function. None means that this side has no
@@ -26,6 +27,9 @@ class Side(NamedTuple):
     start: int
     count: int
     stats: tuple[Tensor, ...] | None = None
+
+    def having(self, stats: tuple[Tensor, ...] | None) -> "Side":
+        return Side(self.main, self.biased, self.labels, self.start, self.count, stats)
 
 
 @dataclass(frozen=True)

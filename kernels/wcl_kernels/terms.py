@@ -5,7 +5,8 @@ anchors' vectors, shaped to broadcast, so one function serves a tile's rows and 
 compiler shares their exponentials. `k` is (rate, offset, parameter). When BOUNDED, the dots are
 already base-2 logits, and there are no peaks.
 
-A `*_sums` function reduces along AXIS. A `*_coefficients` function returns the tile of ∂loss/∂logit.
+A `*_sums` function reduces along AXIS. A `*_coefficients` function returns the tile of ∂loss/∂logit
+as two factors: one that depends on the stats, and one that is the same for rows and columns.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ LN2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
-def _power(dots: tl.tensor, rate: tl.tensor, stats: tuple, PEAK: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tensor:
+def _power(dots: tl.tensor, rate: tl.tensor, stats: tl.tuple, PEAK: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tensor:
     """2^(logit − stats[PEAK])."""
     if BOUNDED:
         exponent = dots
@@ -31,7 +32,7 @@ def _power(dots: tl.tensor, rate: tl.tensor, stats: tuple, PEAK: tl.constexpr, B
 
 
 @triton.jit
-def _below_peak(dots: tl.tensor, rate: tl.tensor, AXIS: tl.constexpr) -> tuple:
+def _below_peak(dots: tl.tensor, rate: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """2^(logit − peak), and the peak: the tile's largest logit along AXIS."""
     peak = tl.maximum(tl.max(dots, AXIS) * rate, NO_PEAK)
     return tl.exp2(dots * rate - tl.expand_dims(peak, AXIS)), peak
@@ -47,9 +48,19 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def _factors(own: tl.tensor, e: tl.tensor, BOUNDED: tl.constexpr) -> tl.tuple:
+    """own · e. Rows and columns have the same e unless each subtracts a peak of its own."""
     if BOUNDED:
-        result: tuple = (tl.sum(tl.exp2(pair[0]), AXIS),)
+        result = (own, e)
+    else:
+        result = (own * e, 1.0)
+    return result
+
+
+@triton.jit
+def exp_sums(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tuple:
+    if BOUNDED:
+        result = (tl.sum(tl.exp2(pair[0]), AXIS),)
     else:
         e, peak = _below_peak(pair[0], k[0], AXIS)
         result = (tl.sum(e, AXIS), peak)
@@ -57,15 +68,15 @@ def exp_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: t
 
 
 @triton.jit
-def exp_coefficients(pair: tuple, stats: tuple, k: tuple, BOUNDED: tl.constexpr) -> tl.tensor:
-    return stats[0] * _power(pair[0], k[0], stats, 1, BOUNDED)
+def exp_coefficients(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, BOUNDED: tl.constexpr) -> tl.tuple:
+    return _factors(stats[0], _power(pair[0], k[0], stats, 1, BOUNDED), BOUNDED)
 
 
 @triton.jit
-def tilted_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def tilted_sums(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tuple:
     if BOUNDED:
         gentle = tl.exp2(pair[0] * k[2])
-        result: tuple = (tl.sum(gentle * tl.exp2(pair[0]), AXIS), tl.sum(gentle, AXIS))
+        result = (tl.sum(gentle * tl.exp2(pair[0]), AXIS), tl.sum(gentle, AXIS))
     else:
         steep, steep_peak = _below_peak(pair[0], k[0] * (1 + k[2]), AXIS)
         gentle, gentle_peak = _below_peak(pair[0], k[0] * k[2], AXIS)
@@ -74,22 +85,22 @@ def tilted_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED
 
 
 @triton.jit
-def tilted_coefficients(pair: tuple, stats: tuple, k: tuple, BOUNDED: tl.constexpr) -> tl.tensor:
+def tilted_coefficients(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, BOUNDED: tl.constexpr) -> tl.tuple:
     if BOUNDED:
-        result = tl.exp2(pair[0] * k[2]) * (stats[0] * tl.exp2(pair[0]) + stats[1])
+        result = (stats[0] * tl.exp2(pair[0]) + stats[1], tl.exp2(pair[0] * k[2]))
     else:
         steep = _power(pair[0], k[0] * (1 + k[2]), stats, 2, BOUNDED)
-        result = stats[0] * steep + stats[1] * _power(pair[0], k[0] * k[2], stats, 3, BOUNDED)
+        result = (stats[0] * steep + stats[1] * _power(pair[0], k[0] * k[2], stats, 3, BOUNDED), 1.0)
     return result
 
 
 @triton.jit
-def labelled_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def labelled_sums(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tuple:
     dots, alike = pair[0], pair[2]
     logits = tl.sum(tl.where(alike & (dots != float("-inf")), dots, 0.0), AXIS) * k[0]
     if BOUNDED:
         e = tl.exp2(dots)
-        peaks: tuple = ()
+        peaks = ()
     else:
         peaks = (
             tl.maximum(tl.max(tl.where(alike, float("-inf"), dots), AXIS) * k[0], NO_PEAK),
@@ -97,23 +108,25 @@ def labelled_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUND
             tl.zeros_like(logits),
         )
         e = tl.exp2(dots * k[0] - tl.where(alike, tl.expand_dims(peaks[1], AXIS), tl.expand_dims(peaks[0], AXIS)))
-    return (tl.sum(tl.where(alike, 0.0, e), AXIS), tl.sum(tl.where(alike, e, 0.0), AXIS), logits) + peaks  # noqa: RUF005
+    return (tl.sum(tl.where(alike, 0.0, e), AXIS), tl.sum(tl.where(alike, e, 0.0), AXIS), logits) + peaks
 
 
 @triton.jit
-def labelled_coefficients(pair: tuple, stats: tuple, k: tuple, BOUNDED: tl.constexpr) -> tl.tensor:
+def labelled_coefficients(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, BOUNDED: tl.constexpr) -> tl.tuple:
     if BOUNDED:
         e = tl.exp2(pair[0])
     else:
         e = tl.exp2(pair[0] * k[0] - tl.where(pair[2], stats[4], stats[3]))
-    return tl.where(pair[2], stats[1] * e + stats[2], stats[0] * e)
+    return tl.where(pair[2], stats[1] * e + stats[2], stats[0] * e), 1.0
 
 
 @triton.jit
-def similarity_norms_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def similarity_norms_sums(
+    pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr
+) -> tl.tuple:
     if BOUNDED:
         e, f = tl.exp2(pair[0]), tl.exp2(pair[1])
-        result: tuple = (tl.sum(e * e, AXIS), tl.sum(f * f, AXIS))
+        result = (tl.sum(e * e, AXIS), tl.sum(f * f, AXIS))
     else:
         e, e_peak = _below_peak(pair[0], 2 * k[0], AXIS)
         f, f_peak = _below_peak(pair[1], 2 * k[0], AXIS)
@@ -122,37 +135,43 @@ def similarity_norms_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexp
 
 
 @triton.jit
-def _similarity_weights(pair: tuple, stats: tuple, k: tuple, AT: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def _similarity_weights(
+    pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AT: tl.constexpr, BOUNDED: tl.constexpr
+) -> tl.tuple:
     """w and e. From AT, the stats are ‖e‖/‖f‖, 1e-6·‖e‖, and the peaks of e and f."""
     e, f = _power(pair[0], k[0], stats, AT + 2, BOUNDED), _power(pair[1], k[0], stats, AT + 3, BOUNDED)
     return 1 + e * _reciprocal(e + (f * stats[AT] + stats[AT + 1])), e
 
 
 @triton.jit
-def similarity_weighted_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def similarity_weighted_sums(
+    pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr
+) -> tl.tuple:
     w, e = _similarity_weights(pair, stats, k, 0, BOUNDED)
     return (tl.sum(w * e, AXIS),)
 
 
 @triton.jit
-def similarity_weighted_coefficients(pair: tuple, stats: tuple, k: tuple, BOUNDED: tl.constexpr) -> tl.tensor:
+def similarity_weighted_coefficients(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, BOUNDED: tl.constexpr) -> tl.tuple:
     w, e = _similarity_weights(pair, stats, k, 1, BOUNDED)
-    return stats[0] * w * e
+    return _factors(stats[0] * w, e, BOUNDED)
 
 
 @triton.jit
-def _distances(dots: tl.tensor, k: tuple) -> tl.tensor:
+def _distances(dots: tl.tensor, k: tl.tuple) -> tl.tensor:
     return tl.maximum(k[2] - dots, 0.0, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def distance_norms_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def distance_norms_sums(
+    pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr
+) -> tl.tuple:
     main, biased = _distances(pair[0], k), _distances(pair[1], k)
     return tl.sum(main * main, AXIS), tl.sum(biased * biased, AXIS)
 
 
 @triton.jit
-def _distance_weights(pair: tuple, main_scale: tl.tensor, biased_scale: tl.tensor, k: tuple) -> tl.tensor:
+def _distance_weights(pair: tl.tuple, main_scale: tl.tensor, biased_scale: tl.tensor, k: tl.tuple) -> tl.tensor:
     """The limit of 1 binds only for excluded pairs, whose distance is infinite."""
     u = tl.minimum(_distances(pair[0], k) * main_scale, 1.0, tl.PropagateNan.ALL)
     v = tl.minimum(_distances(pair[1], k) * biased_scale, 1.0, tl.PropagateNan.ALL)
@@ -160,10 +179,12 @@ def _distance_weights(pair: tuple, main_scale: tl.tensor, biased_scale: tl.tenso
 
 
 @triton.jit
-def distance_weighted_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def distance_weighted_sums(
+    pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr
+) -> tl.tuple:
     w = _distance_weights(pair, stats[0], stats[1], k)
     if BOUNDED:
-        result: tuple = (tl.sum(w * tl.exp2(pair[0]), AXIS),)
+        result = (tl.sum(w * tl.exp2(pair[0]), AXIS),)
     else:
         e, peak = _below_peak(pair[0], k[0], AXIS)
         result = (tl.sum(w * e, AXIS), peak)
@@ -171,12 +192,13 @@ def distance_weighted_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constex
 
 
 @triton.jit
-def distance_weighted_coefficients(pair: tuple, stats: tuple, k: tuple, BOUNDED: tl.constexpr) -> tl.tensor:
-    return stats[0] * _distance_weights(pair, stats[1], stats[2], k) * _power(pair[0], k[0], stats, 3, BOUNDED)
+def distance_weighted_coefficients(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, BOUNDED: tl.constexpr) -> tl.tuple:
+    w = _distance_weights(pair, stats[1], stats[2], k)
+    return _factors(stats[0] * w, _power(pair[0], k[0], stats, 3, BOUNDED), BOUNDED)
 
 
 @triton.jit
-def _softplus(logits: tl.tensor) -> tuple:
+def _softplus(logits: tl.tensor) -> tl.tuple:
     """softplus of base-2 logits in natural units, and 2^−|logit|.
 
     The polynomial interpolates log(1 + y)/y on [0, 1] at Chebyshev points, to a relative 5e-8.
@@ -190,12 +212,14 @@ def _softplus(logits: tl.tensor) -> tuple:
 
 
 @triton.jit
-def softplus_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def softplus_sums(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tuple:
     return (tl.sum(_softplus(pair[0] * k[0])[0], AXIS),)
 
 
 @triton.jit
-def biased_softplus_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def biased_softplus_sums(
+    pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr
+) -> tl.tuple:
     logits = pair[0] * k[0] + k[1]
     values, y = _softplus(logits)
     root = tl.rsqrt(1 + y)
@@ -203,24 +227,24 @@ def biased_softplus_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr
 
 
 @triton.jit
-def softplus_coefficients(pair: tuple, stats: tuple, k: tuple, BOUNDED: tl.constexpr) -> tl.tensor:
+def softplus_coefficients(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, BOUNDED: tl.constexpr) -> tl.tuple:
     root = tl.rsqrt(1 + tl.exp2(pair[0] * -k[0] - k[1]))
-    return stats[0] * (root * root)
+    return stats[0], root * root
 
 
 @triton.jit
-def hinge_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def hinge_sums(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tuple:
     excess = tl.maximum(pair[0] - stats[0], 0.0, tl.PropagateNan.ALL)
     return tl.sum(excess, AXIS), tl.sum(tl.where(pair[0] > stats[0], 1.0, 0.0), AXIS)
 
 
 @triton.jit
-def hinge_coefficients(pair: tuple, stats: tuple, k: tuple, BOUNDED: tl.constexpr) -> tl.tensor:
-    return tl.where(pair[0] > stats[1], stats[0], 0.0)
+def hinge_coefficients(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, BOUNDED: tl.constexpr) -> tl.tuple:
+    return tl.where(pair[0] > stats[1], stats[0], 0.0), 1.0
 
 
 @triton.jit
-def semi_hard_sums(pair: tuple, stats: tuple, k: tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tuple:
+def semi_hard_sums(pair: tl.tuple, stats: tl.tuple, k: tl.tuple, AXIS: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tuple:
     """The key ranks negatives below the positive by similarity, and under them the others in reverse."""
     tl.static_assert(AXIS == 1)
     keys = tl.where(pair[0] < stats[0], pair[0], -3 * k[2] - pair[0])

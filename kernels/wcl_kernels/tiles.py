@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROW_PADDING = 256  # operands and stats are padded to this, so that no load in a loop needs a mask
-RESIDENT_WIDTHS = (64, 128, 256)
+RESIDENT_WIDTHS = (32, 64, 128, 256)
 
 
 class Tile(NamedTuple):
@@ -26,6 +26,7 @@ class Tile(NamedTuple):
 class Tuning:
     """Choices that are not per architecture, and overrides for tests and for the tile sweep."""
 
+    fast_from: tuple[int, int] = (128, 1024)  # anchors below which "fast" is exact: at t ≥ 0.2, and otherwise
     triangle_from: int = 8192  # anchors; below this, a sweep is too short to repay the extra launches
     band: int | None = None  # row blocks per launch of a two-way sweep; None for one per multiprocessor
     strip: tuple[int, int] = (8192, 2048)  # side of a stored block of coefficients: fast, exact
@@ -74,7 +75,7 @@ def read_table(text: str, source: str) -> dict[str, dict[str, Tile]]:
             raise ValueError(f"{source}: architectures are named like 'sm_90', got {arch!r}")
         for key, tile in tiles.items():
             words = key.split()
-            if len(words) < 4 or " ".join(words[:4]) not in _GENERAL_KEYS:
+            if len(words) < 4 or " ".join(words[:4]) not in GENERAL_KEYS:
                 raise ValueError(f"{source}: keys begin like 'forward fast 128 two', got {key!r}")
             for name, value, options in zip(Tile._fields, tile, allowed, strict=True):
                 if not isinstance(value, int) or value not in options:
@@ -84,7 +85,7 @@ def read_table(text: str, source: str) -> dict[str, dict[str, Tile]]:
     return table
 
 
-_GENERAL_KEYS = {
+GENERAL_KEYS = {
     keys(direction, "", True, exact, width, encoders)[-1]
     for direction in ("forward", "two-way", "backward")
     for exact in (False, True)

@@ -12,6 +12,7 @@ A job receives the whole batch and works out the rows in `spec.own`. On one proc
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +89,9 @@ class Job:
         self.rate = None
         if not spec.bounded:
             rate = self.scale * (LOG2E / self.gain**2)
-            self.rate = rate if isinstance(rate, Tensor) else inputs.x1.new_full((), rate, dtype=result_dtype(inputs.x1))
+            self.rate = (
+                rate if isinstance(rate, Tensor) else inputs.x1.new_full((), rate, dtype=result_dtype(inputs.x1))
+            )
         self.offset = None if inputs.bias is None else inputs.bias * LOG2E
         with nvtx_range("prepare"):
             self._prepare()
@@ -97,8 +100,7 @@ class Job:
         x1, x2, b1, b2 = self.inputs[:4]
         layout, step = self.spec.layout, 2 if self.spec.layout == "views" else 1
         counts = (step * x1.shape[0], step * (x1 if x2 is None else x2).shape[0])
-        widths = (x1.shape[1], 0 if b1 is None else b1.shape[1])
-        self.exact = self.backend.is_exact(self.spec.exact, counts[0], widths)
+        self.exact = self.backend.is_exact(self.spec.exact, counts[0], x1.shape[1], self.scale)
 
         def prepare(first: Tensor, second: Tensor | None, scale: float) -> tuple[Sequence[Tensor], Tensor]:
             return self.backend.prepare(first, second, step == 2, self.gain, scale, self.exact)
@@ -110,8 +112,11 @@ class Job:
         if b1 is not None:
             (biased,), self._biased_positive = prepare(b1, b2, 1.0)
         own = [step * n for n in self.spec.own] or [0, counts[0], 0, counts[1]]
-        self.whole = [Side(main, biased, self.inputs.labels, 0, count) for main, count in zip((operands[0], operands[-1]), counts, strict=True)]
-        self.own = [side._replace(start=own[2 * n], count=own[2 * n + 1]) for n, side in enumerate(self.whole)]
+        self.whole = [
+            Side(main, biased, self.inputs.labels, 0, count)
+            for main, count in zip((operands[0], operands[-1]), counts, strict=True)
+        ]
+        self.own = [replace(side, start=own[2 * n], count=own[2 * n + 1]) for n, side in enumerate(self.whole)]
         self.anchors = slice(own[0], own[0] + own[1])
         self.positive = positive[self.anchors]
 
@@ -128,13 +133,13 @@ class Job:
 
     def reduce_stacked(self, term: str, *stats: Tensor) -> Tensor:
         """One forward pass. Returns [outputs, anchors]; with two directions, the second's anchors follow."""
-        rows, columns = self.own[0]._replace(stats=stats), self.whole[1]
+        rows, columns = self.own[0].having(stats), self.whole[1]
         with nvtx_range(f"forward {term}"):
             if self.spec.layout != "both_towers":
                 return self.backend.reduce(self._sweep(term, rows, columns))[0]
             if not self.spec.own:
-                return torch.cat(self.backend.reduce(self._sweep(term, rows, columns._replace(stats=stats))), 1)
-            opposite = self._sweep(term, self.own[1]._replace(stats=stats), self.whole[0])
+                return torch.cat(self.backend.reduce(self._sweep(term, rows, columns.having(stats))), 1)
+            opposite = self._sweep(term, self.own[1].having(stats), self.whole[0])
             return torch.cat([self.backend.reduce(s)[0] for s in (self._sweep(term, rows, columns), opposite)], 1)
 
     def reduce(self, term: str, *stats: Tensor) -> Vectors:
@@ -185,7 +190,9 @@ class Job:
             for n, pull in enumerate(pulls):
                 if pull is not None:
                     partner = None if self.spec.layout == "queue" else x[1 - n]
-                    gradients[n], along = self.backend.finish(x[n], partner, pull, unit, self.gain, positive, self.scale)
+                    gradients[n], along = self.backend.finish(
+                        x[n], partner, pull, unit, self.gain, positive, self.scale
+                    )
                     radial.append(along)
         if needs[2]:
             gradients[2] = torch.cat(radial).sum() / 2 if self.one_sided else radial[0].sum()
@@ -196,12 +203,12 @@ class Job:
         terms: list[tuple[Tensor, ...] | None] = [tuple(stats), tuple(stats) if self.one_sided else None]
         if self.spec.layout == "both_towers":
             terms = list(zip(*(stat.chunk(2) for stat in stats), strict=True))
-        whole = [side._replace(stats=term) for side, term in zip(self.whole, terms, strict=True)]
+        whole = [side.having(term) for side, term in zip(self.whole, terms, strict=True)]
 
         def sweep(n: int) -> Sweep:
             rows, term = self.own[n], terms[n]
             own_stats = term and tuple(stat[rows.start : rows.start + rows.count] for stat in term)
-            return self._sweep(self.kind.term, rows._replace(stats=own_stats), whole[1 - n])
+            return self._sweep(self.kind.term, rows.having(own_stats), whole[1 - n])
 
         if self.one_sided:
             pull = self.backend.pull(sweep(0), False)[0]

@@ -21,7 +21,9 @@ def _unpack(arguments: Sequence[Any]) -> tuple[Inputs, Spec]:
     return Inputs(*arguments[:_TENSORS]), Spec(*arguments[_TENSORS:])
 
 
-@torch.library.custom_op("wcl_fast::reduce_pairs", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+@torch.library.custom_op(
+    "wcl_fast::reduce_pairs", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
+)
 def forward_op(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return Job(*_unpack(arguments)).forward()
 
@@ -47,7 +49,9 @@ def backward_op(upstream: Tensor, positive: Tensor, saved: Tensor, needs: list[b
 
 
 @backward_op.register_fake
-def _backward_shapes(upstream: Tensor, positive: Tensor, saved: Tensor, needs: list[bool], *arguments: Any) -> list[Any]:
+def _backward_shapes(
+    upstream: Tensor, positive: Tensor, saved: Tensor, needs: list[bool], *arguments: Any
+) -> list[Any]:
     inputs, spec = _unpack(arguments)
     embeddings = [
         x.new_empty(spec.own[2 * n + 1] if spec.own else x.shape[0], x.shape[1])

@@ -17,7 +17,7 @@ CPU_TILE = 512
 DEVICE_TILE = 2048
 
 
-def is_exact(asked: bool, anchors: int, widths: Sequence[int]) -> bool:
+def is_exact(asked: bool, anchors: int, width: int, scale: float | Tensor) -> bool:
     return asked
 
 

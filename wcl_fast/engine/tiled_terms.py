@@ -63,7 +63,7 @@ class Tile:
 
 def _exp2(shifted: Tensor) -> Tensor:
     """Terms too small to count are flushed to zero, because CPUs crawl on subnormal numbers."""
-    return F.threshold_(shifted, -64.0 if shifted.dtype == torch.float32 else -512.0, -math.inf).exp2_()
+    return torch.threshold_(shifted, -64.0 if shifted.dtype == torch.float32 else -512.0, -math.inf).exp2_()
 
 
 def _peak(logits: Tensor, dim: int) -> Tensor:
@@ -159,7 +159,9 @@ COEFFICIENTS: dict[str, Callable[[Tile, Stats], Tensor]] = {
     "tilted": _tilted_coefficients,
     "labelled": _labelled_coefficients,
     "similarity_weighted": lambda tile, stats: _similarity_weighted(tile, stats[1:]).mul_(stats[0]),
-    "distance_weighted": lambda tile, stats: _distance_weights(tile, stats[1:]).mul_(tile.power(stats[3:])).mul_(stats[0]),
+    "distance_weighted": lambda tile, stats: (
+        _distance_weights(tile, stats[1:]).mul_(tile.power(stats[3:])).mul_(stats[0])
+    ),
     "softplus": lambda tile, stats: _slopes(tile) * stats[0],
     "hinge": lambda tile, stats: stats[0].where(tile.dots[0] > stats[1], 0),
 }

@@ -1,0 +1,1 @@
+"""Benchmarks, the compile audit, profiling and GPU qualification. They run from a checkout."""

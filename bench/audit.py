@@ -1,0 +1,151 @@
+"""The compile audit: `python -m bench.audit`. It needs no GPU, and exits with 1 if any launch breaks a rule."""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import triton
+
+from bench.cases import CASES
+from bench.compiler import CHIPS, Kernel, Launch, compiling
+from wcl_fast.engine import ops
+from wcl_kernels import tiles
+
+WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the width is not compiled in
+# "learnt" is a tensor, and shares its sweeps with "low".
+TEMPERATURES = {"ordinary": 0.5, "low": 0.01, "learnt": 0.5}
+# "large" is the launch of a batch that takes the upper triangle. "sharded" is one rank's rectangle.
+BATCHES = ("small", "large", "sharded")
+WCL_BUDGET = (42.0, 7.5)  # instructions and MUFU per pair: sm_90, D = 128, fast, t = 0.5
+
+
+class Scenario(NamedTuple):
+    case: str
+    width: int = 128
+    precision: str = "fast"
+    temperature: str = "ordinary"
+    batch: str = "small"
+
+
+@contextlib.contextmanager
+def _second_of_two_ranks() -> Iterator[None]:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def launches_of(scenario: Scenario, arch: int, rows: int = 20) -> list[Launch]:
+    """The launches of one forward and backward pass through the public API."""
+    case, sharded = CASES[scenario.case], scenario.batch == "sharded"
+    inputs = case.make(rows, scenario.width, dtype=torch.bfloat16 if scenario.precision == "fast" else torch.float32)
+    t = TEMPERATURES[scenario.temperature]
+    with contextlib.ExitStack() as stack:
+        launches = stack.enter_context(compiling(arch))
+        # A small batch stands in for the real one: sizes are run-time arguments, and only these limits select kernels.
+        stack.enter_context(tiles.tuned(fast_from=(0, 0), triangle_from=0 if scenario.batch == "large" else 2**30))
+        if sharded:
+            stack.enter_context(_second_of_two_ranks())
+        temperature = torch.tensor(t, requires_grad=True) if scenario.temperature == "learnt" else t
+        options = {"backend": "triton", "precision": scenario.precision, "gather_distributed": sharded}
+        stack.enter_context(_harmless_indices())
+        case(inputs, temperature, **options).backward()
+    return launches
+
+
+@contextlib.contextmanager
+def _harmless_indices() -> Iterator[None]:
+    """Results that no kernel wrote must not be used as row indices, so semi-hard mining reads row 0."""
+    take_rows = ops.take_rows
+    with mock.patch.object(ops, "take_rows", lambda x, index: take_rows(x, index * 0)):
+        yield
+
+
+def faults(kernel: Kernel, precision: str) -> list[str]:
+    found = []
+    if not kernel.fits:
+        found.append(f"needs {kernel.shared_bytes} B of shared and {kernel.tensor_columns} columns of tensor memory")
+    if kernel.shape and not kernel.tensor_cores:
+        found.append("uses no tensor cores")
+    if kernel.atomics:
+        found.append("uses atomics")
+    if kernel.spill_bytes and (precision == "fast" or kernel.arch == 90):
+        found.append(f"spills {kernel.spill_bytes} B")
+    return found + list(kernel.warnings if precision == "fast" else ())
+
+
+def per_pair(launches: Sequence[Launch]) -> tuple[float, float, float]:
+    """Instructions, MUFU and the estimated floor over all passes. A pass in several launches counts once."""
+    kernels = dict(launches).values()
+    return sum(k.instructions for k in kernels), sum(k.mufu for k in kernels), sum(k.floor for k in kernels)
+
+
+def _row(kernel: Kernel, width: int) -> str:
+    cells = [f"sm_{kernel.arch}", kernel.name, width, kernel.shape, kernel.registers, kernel.spill_bytes]
+    cells += [f"{kernel.shared_bytes / 1024:.0f}", len(kernel.warnings)]
+    figures = [f"{kernel.instructions:.1f}", f"{kernel.mufu:.2f}", f"{kernel.floor:.3f}"]
+    return "| " + " | ".join(map(str, cells + (figures if kernel.shape else [""] * 3))) + " |"
+
+
+def audit(scenarios: Sequence[Scenario], arches: Sequence[int]) -> tuple[list[dict[str, object]], list[str]]:
+    """Print a row for each distinct kernel, then WCL's totals. Returns the records and the broken rules."""
+    print(f"Triton {triton.__version__}. Figures are per pair; the floor, in multiprocessor clocks, is an estimate.\n")
+    print(
+        "| Target | Kernel | D | Tile | Registers | Spills, B | Shared, KiB | Warnings | Instructions | MUFU | Floor |"
+    )
+    print("|---" * 11 + "|")
+    records: dict[str, dict[str, object]] = {}
+    problems, totals = [], []
+    for arch, scenario in itertools.product(arches, scenarios):
+        launches = launches_of(scenario, arch)
+        for key, kernel in launches:
+            if key not in records:
+                records[key] = dataclasses.asdict(kernel) | {"floor": kernel.floor, "scenario": scenario._asdict()}
+                print(_row(kernel, scenario.width), flush=True)
+                where = f"sm_{arch} {kernel.name} at D = {scenario.width}"
+                problems += [f"{where}: {fault}" for fault in faults(kernel, scenario.precision)]
+        if scenario._replace(batch="small") == Scenario("wcl"):
+            instructions, mufu, floor = per_pair(launches)
+            total = f"WCL on sm_{arch}, {scenario.batch} batch: {instructions:.1f} instructions, {mufu:.2f} MUFU"
+            totals.append(f"{total}, floor {floor:.3f}")
+            if arch == 90 and (instructions > WCL_BUDGET[0] or round(mufu, 2) > WCL_BUDGET[1]):
+                problems.append(f"{total}, over the budget of {WCL_BUDGET}")
+    print("", *totals, f"{len(records)} kernels, {len(problems)} problems", *problems, sep="\n")
+    return list(records.values()), problems
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.audit", description=__doc__)
+    axes: dict[str, Sequence[object]] = {
+        "arch": list(CHIPS),
+        "case": list(CASES),
+        "precision": ("fast", "exact"),
+        "temperature": list(TEMPERATURES),
+        "batch": BATCHES,
+    }
+    for name, values in axes.items():
+        parser.add_argument(f"--{name}", nargs="+", type=type(values[0]), choices=values, default=values)
+    parser.add_argument("--width", nargs="+", type=int, default=WIDTHS, help=f"default: {WIDTHS}")
+    parser.add_argument("--json", type=Path, help="also write every kernel's record here")
+    args = parser.parse_args(argv)
+    product = itertools.product(args.case, args.width, args.precision, args.temperature, args.batch)
+    records, problems = audit([Scenario(*each) for each in product], args.arch)
+    if args.json:
+        args.json.write_text(json.dumps({"kernels": records, "problems": problems}, indent=1))
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""Makes Triton's interpreter as strict as a GPU where that matters to these kernels, and faster."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+Builder = interpreter.InterpreterBuilder
+
+
+def wrap(owner, name):
+    """Replace `owner.name` with the decorated function, which receives the original first."""
+
+    def install(replacement):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+    return install
+
+
+class Launch:
+    """What is known of the launch in progress."""
+
+    def __init__(self):
+        self.extents, self.patched = [], {}
+
+
+def install():
+    launch = Launch()
+
+    @wrap(interpreter.GridExecutor, "_init_args_hst")
+    def note_tensors(original, self, args, kwargs):
+        args, kwargs = original(self, args, kwargs)
+        launch.patched = {}
+        launch.extents = [
+            (x.data_ptr(), x.data_ptr() + x.element_size() * int(np.dot(np.subtract(x.shape, 1), x.stride())))
+            for x in (*args, *kwargs.values())
+            if isinstance(x, torch.Tensor) and x.numel()
+        ]
+        return args, kwargs
+
+    def check_bounds(original, self, pointers, *rest, mask_at):
+        used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)]
+        if used.size:
+            low, high = used.min(), used.max()
+            if not any(first <= low and high <= last for first, last in launch.extents):
+                raise IndexError("a kernel reached outside its tensors")
+        return original(self, pointers, *rest)
+
+    wrap(Builder, "create_masked_load")(lambda *args: check_bounds(*args, mask_at=0))
+    wrap(Builder, "create_masked_store")(lambda *args: check_bounds(*args, mask_at=1))
+
+    @wrap(Builder, "cast_impl")
+    def round_bfloat16_to_nearest(original, self, source, target):
+        kinds = (source.dtype.scalar, target.scalar)
+        if kinds == (tl.float32, tl.bfloat16):
+            return interpreter.TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), kinds[1])
+        if kinds == (tl.bfloat16, tl.float32):
+            return interpreter.TensorHandle(torch.tensor(source.data).view(torch.bfloat16).float().numpy(), kinds[1])
+        return original(self, source, target)
+
+    def flushed(x):
+        return interpreter.TensorHandle(np.where(np.abs(x.data) < 2.0**-126, np.float32(0), x.data), x.dtype)
+
+    wrap(Builder, "create_exp2")(lambda original, self, x: flushed(original(self, x)))
+    wrap(Builder, "create_rsqrt")(lambda original, self, x: original(self, flushed(x)))
+
+    @wrap(Builder, "create_dot")
+    def multiply_with_blas(original, self, a, b, *rest):
+        a, b = (interpreter.TensorHandle(x.data.astype(np.float32), tl.float32) for x in (a, b))
+        return original(self, a, b, *rest)
+
+    @wrap(interpreter, "_patch_lang_tensor")
+    def allow_runtime_loop_bounds(original, tensor, scope):  # Triton 3.6 with numpy 2.4
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    @wrap(interpreter, "_patch_lang")
+    def patch_once_per_launch(original, function):  # it is otherwise repeated for every device function call
+        languages = frozenset(id(value) for value in function.__globals__.values() if value is tl or value is tl.core)
+        if languages not in launch.patched:
+            launch.patched[languages] = original(function)
+        return launch.patched[languages]

@@ -1,0 +1,47 @@
+"""What the library's tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from bench.cases import CASES
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WITH_TEMPERATURE = [name for name, case in CASES.items() if case.scale]
+
+
+def make(case, batch, width, **options):
+    """The same inputs on every machine."""
+    made = case.make(batch, width, **options)
+    return {name: x.detach().to(DEVICE).requires_grad_(x.requires_grad) for name, x in made.items()}
+
+
+def gradients(case, inputs, loss, **options):
+    found = torch.autograd.grad(loss, [inputs[name] for name in case.trained], **options)
+    return torch.cat([gradient.flatten() for gradient in found])
+
+
+def run(case, inputs, t=None, **options):
+    """The mean loss and its gradients."""
+    loss = case(inputs, t, **options)
+    return loss.detach(), gradients(case, inputs, loss)
+
+
+def assert_near(found, expected, tolerance=2e-5):
+    """Each tensor is within `tolerance` of its counterpart, relative to that one's norm."""
+    for a, b in zip(found, expected, strict=True):
+        assert a.shape == b.shape
+        assert (a.double() - b.double()).norm() <= tolerance * b.double().norm() + 1e-30
+
+
+def python(*arguments, interpret=False, executable=sys.executable, **variables):
+    """Run Python from the checkout in a fresh process, and return its output."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([".", "kernels", "train"]), "OMP_NUM_THREADS": "1"}
+    environment |= {"TRITON_INTERPRET": str(int(interpret))} | variables
+    done = subprocess.run([executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,176 @@
+"""The accuracy table, against dense float64, on every path through both fast back ends."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+
+from bench import parity
+from bench.cases import CASES
+from tests.support import DEVICE, WITH_TEMPERATURE, assert_near, make, run
+from wcl_fast.engine import tiled
+from wcl_kernels import tiles
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    """Make a small batch span several tiles of the torch back end."""
+    monkeypatch.setattr(tiled, "CPU_TILE", 64)
+    monkeypatch.setattr(tiled, "DEVICE_TILE", 64)
+
+
+def rows_for(case, anchors):
+    return anchors // 2 if case.inputs[0] == "z1" else anchors
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("t", [0.07, 0.01])
+def test_exact_precision(case, backend, t, clustered):
+    parity.check(case, make(case, rows_for(case, 134), 96, biased_width=40, clustered=clustered), t, backend, "exact")
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize(("t", "anchors"), [(0.2, 134), (0.07, 1026), (0.01, 1026)])
+def test_fast_precision(case, t, anchors, clustered, monkeypatch):
+    """With just enough anchors that the operands really are rounded. The torch back end never rounds them."""
+    if DEVICE == "cpu" and anchors > 256:  # the interpreter's time goes by the number of tiles
+        monkeypatch.setattr(tiles, "choose", lambda arch, keys: tiles.Tile(256, 256, 0, 8, 2))
+    inputs = make(case, rows_for(case, anchors), 96, biased_width=40, clustered=clustered)
+    parity.check(case, inputs, t, "triton", "fast")
+
+
+@settings(max_examples=4, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    batch=st.integers(2, 140),
+    width=st.integers(2, 40) | st.integers(41, 330),
+    biased_width=st.integers(2, 300),
+    t=st.sampled_from([0.01, 0.07, 0.2, 1.0]),
+    precision=st.sampled_from(["fast", "exact"]),
+    clustered=st.booleans(),
+    seed=st.integers(0, 1000),
+)
+def test_ragged_shapes(case, backend, batch, width, biased_width, t, precision, clustered, seed):
+    inputs = make(case, batch, width, biased_width=biased_width, clustered=clustered, seed=seed)
+    assume(parity.clear_anchors(case, inputs, t, precision).any())
+    parity.check(case, inputs, t, backend, precision)
+
+
+@pytest.mark.parametrize(("width", "precision", "t"), [(200, "fast", 0.5), (300, "fast", 0.2), (130, "exact", 0.01)])
+def test_wide_rows_in_several_blocks(case, width, precision, t):
+    inputs = make(case, rows_for(case, 262), width, biased_width=20, clustered=True)
+    with tiles.tuned(strip=(256, 256)):
+        parity.check(case, inputs, t, "triton", precision)
+
+
+@pytest.mark.parametrize("width", [128, 200, 300])
+@pytest.mark.parametrize("name", ["wcl", "nt-xent", "hcl", "clip"])
+def test_two_way_sweeps_in_several_bands(name, width):
+    case = CASES[name]
+    with tiles.tuned(triangle_from=0, band=2):
+        parity.check(case, make(case, 530 if name == "clip" else 265, width), 0.2, "triton", "fast")
+
+
+@pytest.mark.parametrize("name", ["wcl", "logistic-semi-hard", "clip", "supcon"])
+def test_one_program_walks_many_tiles(name, monkeypatch):
+    """A small batch is split into one tile for each program, which leaves the loop itself untested."""
+    monkeypatch.setattr("wcl_kernels.launch.splits", lambda *args, **options: 1)
+    for t, precision in ((0.5, "fast"), (0.01, "exact")):
+        parity.check(CASES[name], make(CASES[name], 140, 64, clustered=True), t, "triton", precision)
+
+
+@pytest.mark.parametrize("name", ["wcl", "siglip"])
+def test_the_widest_rows(name, backend):
+    parity.check(CASES[name], make(CASES[name], 3, 4096, biased_width=1025), 0.07, backend, "exact")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["wcl", "bias", "clip", "triplet-semi-hard"])
+def test_half_inputs(name, backend, dtype):
+    parity.check(CASES[name], make(CASES[name], 130, 64, dtype=dtype), 0.2, backend, "fast")
+
+
+@pytest.mark.parametrize("t", [0.5, 0.01])
+def test_float64_on_the_torch_back_end(case, t):
+    inputs = make(case, 70, 24, biased_width=9, clustered=True, dtype=torch.float64)
+    assert max(parity.measure(case, inputs, t, "torch", "exact")) < 1e-11
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+@pytest.mark.parametrize("name", WITH_TEMPERATURE)
+def test_a_learnable_temperature(name, backend, precision):
+    case = CASES[name]
+    inputs = make(case, rows_for(case, 134), 48, clustered=True)
+    upstream = parity.clear_anchors(case, inputs, 0.2, precision)
+
+    def differentiate(x, dtype, **options):
+        t = torch.tensor(0.2, dtype=dtype, requires_grad=True)
+        loss = (case(x, t, reduction="none", **options) * upstream).sum()
+        return torch.autograd.grad(loss, [t, x[case.inputs[0]]])
+
+    expected = differentiate(parity.copies(inputs, torch.float64), torch.float64, backend="reference")
+    with tiles.tuned(fast_from=(0, 0)):
+        found = differentiate(inputs, torch.float32, backend=backend, precision=precision)
+    assert_near(found, expected, parity.tolerance(precision, 0.2).gradient)
+
+
+@pytest.mark.parametrize("factor", [1e-12, 65536.0])
+@pytest.mark.parametrize("name", ["wcl", "hcl", "siglip", "supcon"])
+def test_scaling_the_loss_only_scales_the_gradient(name, factor):
+    """Coefficients pass through float16, whose range is far narrower than that of upstream gradients."""
+    case = CASES[name]
+    inputs = make(case, 130, 48)
+    upstream = torch.ones(130 * case.anchors_per_row, device=inputs[case.inputs[0]].device)
+    plain, scaled = (
+        parity.evaluate(case, inputs, 0.2, upstream * f, backend="triton", precision="fast")[1] for f in (1, factor)
+    )
+    assert_near([scaled / factor], [plain], 1e-3)
+
+
+@pytest.mark.parametrize("name", ["nt-xent", "clip", "siglip", "supcon"])
+def test_a_tiny_loss_keeps_its_digits(name, backend):
+    case, x = CASES[name], make(CASES["nt-xent"], 6, 200)
+    first, second = x["z1"].detach(), (x["z1"] + 0.3 * torch.nn.functional.normalize(x["z2"])).detach()
+    inputs = dict(zip(case.inputs, (first.requires_grad_(), second.requires_grad_()), strict=True))
+    if name == "supcon":
+        both = torch.cat([first, second]).detach().requires_grad_()
+        inputs = {"embeddings": both, "labels": torch.arange(12, device=both.device) % 6}
+    options = {"logit_bias": -60.0} if name == "siglip" else {}
+    t = 0.01 if name == "siglip" else 0.025
+    assert 0 < case(inputs, t, backend=backend, **options) < 1e-10
+    parity.check(case, inputs, t, backend, "exact", **options)
+
+
+@pytest.mark.parametrize(("t", "beta"), [(0.5, 10.0), (0.1, 10.0), (0.2, 0.3)])
+def test_other_betas(backend, t, beta):
+    errors = parity.measure(CASES["hcl"], make(CASES["hcl"], 20, 50, clustered=True), t, backend, "exact", beta=beta)
+    assert max(errors) <= parity.tolerance("exact", t / (1 + beta)).gradient  # β steepens the logits as 1/t does
+
+
+def test_rows_on_both_sides_of_the_clamp(backend):
+    case = CASES["wcl"]
+    inputs = make(case, 40, 32)
+    with torch.no_grad():
+        inputs["z2"][:20] = inputs["z1"][:20] + 0.05 * inputs["z2"][:20]
+    losses = case(inputs, 0.1, reduction="none", backend=backend).view(2, 40)
+    assert (losses[:, :20] < 1e-6).all() and (losses[:, 20:] > 1).all()
+    parity.check(case, inputs, 0.1, backend, "exact")
+
+
+def test_a_nearly_collapsed_biased_encoder():
+    inputs = make(CASES["bias"], 50, 16)
+    inputs = {name: (1 + 0.01 * x).detach().requires_grad_() for name, x in inputs.items()}
+    parity.check(CASES["bias"], inputs, 0.5, "torch", "exact")
+
+
+def test_fast_rounds_and_exact_does_not():
+    case = CASES["nt-xent"]
+    inputs = make(case, 67, 96)
+    fast, exact = (parity.measure(case, inputs, 0.2, "triton", precision) for precision in ("fast", "exact"))
+    assert fast.gradient > 20 * exact.gradient
+
+
+def test_the_same_call_gives_the_same_bits(case, backend):
+    inputs = make(case, 70, 40)
+    torch.use_deterministic_algorithms(False)
+    first, second = (run(case, inputs, backend=backend, precision="fast") for _ in range(2))
+    assert all(map(torch.equal, first, second))
