@@ -2,7 +2,6 @@
 
 import json
 import math
-import subprocess
 import sys
 from contextlib import nullcontext
 
@@ -10,17 +9,18 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wcl_fast
 from wcl_train import __main__ as entry
 from wcl_train import augment, learner
 from wcl_train.data import read_data
+from wcl_train.errors import UserError
 from wcl_train.features import extract
 from wcl_train.learner import Learner
 from wcl_train.methods import compute_losses
 from wcl_train.metrics import read_metrics
+from wcl_train.pretrained import load_pretrained
 from wcl_train.recipe import METHODS, Recipe
 from wcl_train.recipe_files import load_recipe, packaged_recipes
 from wcl_train.run_folder import RunFolder
@@ -124,8 +124,8 @@ def test_a_step_reads_no_value_from_the_device(keys, monkeypatch):
 
 def test_pretrained_weights_go_in_and_the_encoder_comes_out_for_plain_torchvision(wcl, waterbirds, tmp_path):
     start = torchvision.models.resnet18().state_dict()
-    save_file(start, tmp_path / "start.safetensors")
-    flags = ["--data", waterbirds, "--weights", tmp_path / "start.safetensors", "--image-size", 16, "--batch-size", 4]
+    torch.save(start, tmp_path / "start.pt")
+    flags = ["--data", waterbirds, "--weights", tmp_path / "start.pt", "--image-size", 16, "--batch-size", 4]
     wcl("train", "waterbirds", *flags, "--method", "dcl", "--max-steps", 1, "--lr", 1e-6, "--out", tmp_path / "run")
     model = torchvision.models.resnet18(num_classes=512).eval()
     model.load_state_dict(torch.load(tmp_path / "run/encoder.pt"))
@@ -140,6 +140,20 @@ def test_pretrained_weights_go_in_and_the_encoder_comes_out_for_plain_torchvisio
     assert "do not fit this resnet18, starting at conv1.weight" in error
 
 
+def test_weights_from_the_hub(monkeypatch, tmp_path):
+    hub, safetensors = pytest.importorskip("huggingface_hub"), pytest.importorskip("safetensors.torch")
+    files = {("owner/model", "model.safetensors"): str(tmp_path / "model.safetensors")}
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *name: files[name])
+    theirs, ours = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    recipe = load_recipe("waterbirds", {"weights": "hf:owner/model"})
+    safetensors.save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    load_pretrained(ours, recipe)
+    assert torch.equal(ours.weight, theirs.weight)
+    (tmp_path / "model.safetensors").write_text("<html></html>")
+    with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
+        load_pretrained(ours, recipe)
+
+
 def test_demo_learns_and_reports(wcl, tmp_path):
     out = wcl("demo", "--epochs", 10, "--out", tmp_path)
     results = json.loads((tmp_path / "results.json").read_text())
@@ -151,12 +165,12 @@ def test_demo_learns_and_reports(wcl, tmp_path):
     assert len(Image.open(tmp_path / "weights.png").getcolors(1 << 24)) > 100
 
 
-def test_demo_steps_on_triton_match_the_reference(wcl, child_env, tmp_path):
+def test_demo_steps_on_triton_match_the_reference(tmp_path):
+    """On the GPU if there is one, and otherwise in the interpreter that the suite switches on."""
     pytest.importorskip("triton")
-    flags = ["--max-steps", "3", "--batch-size", "48", "--log-every", "1", "--device", "cpu"]
-    command = [sys.executable, "-m", "wcl_train", "demo", *flags, "--backend", "triton", "--out", tmp_path / "triton"]
-    subprocess.run(command, env=child_env | {"TRITON_INTERPRET": "1"}, check=True)
-    wcl("train", "digits", *flags, "--backend", "reference", "--out", tmp_path / "reference")
+    for backend in ("triton", "reference"):
+        flags = ["--max-steps", "3", "--log-every", "1", "--backend", backend, "--out", str(tmp_path / backend)]
+        assert entry.main(["demo", *flags]) == 0
     for key in ("loss", "biased_loss"):
         assert len(losses(tmp_path / "triton", key)) == 3
         assert losses(tmp_path / "triton", key) == pytest.approx(losses(tmp_path / "reference", key), rel=2e-5)

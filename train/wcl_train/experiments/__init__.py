@@ -57,7 +57,7 @@ def _write_report(name: str, grid: reports.Grid) -> None:
     scale = (
         f"Data: {base.dataset}, {len(data.train):,} training and {len(data.test):,} test images, {base.image_size} px. "
         f"Model: {'pretrained ' * base.pretrained}{base.model}, {base.epochs} epochs{limit}, batch {base.batch_size}. "
-        f"Mean ± standard deviation over seeds {', '.join(map(str, grid.seeds))}."
+        f"Mean ± standard deviation over {len(grid.seeds)} seed(s), counted from {grid.seeds[0]}."
     )
     text = f"# {EXPERIMENTS[name].title}\n\n{scale}\n\n{report.table.markdown()}\n{report.note}\n"
     pictures = "".join(f"\n![{figure.stem}]({figure.name})\n" for figure in report.figures)

@@ -110,6 +110,7 @@ def cosines(grid: Grid) -> Report:
         rows.append(
             [
                 cell.name,
+                [values.median().item() for values, _ in samples],
                 [values.mean().item() for values, _ in samples],
                 [values[differ].mean().item() for values, differ in samples],
                 [values[~differ].mean().item() for values, differ in samples],
@@ -119,11 +120,12 @@ def cosines(grid: Grid) -> Report:
     plots.plot_cosines(pooled, figures[0])
     plots.plot_maps(maps, shown.groups, grid.data.group_names, figures[1])
     note = (
-        f"Mean cosine between the embeddings of {NEGATIVE_PAIRS:,} random pairs of test images a seed. The supplement "
+        f"Cosine between the embeddings of {NEGATIVE_PAIRS:,} random pairs of test images a seed. The supplement "
         "gives no numbers: on CelebA it finds most of WCL's cosines lower than the others'. "
         f"The t-SNE maps show the features of seed {grid.seeds[0]}."
     )
-    return Report(Table(["Method", "All pairs", "Different classes", "Same class"], rows, digits=3), note, figures)
+    header = ["Method", "Median", "Mean", "Mean, different classes", "Mean, same class"]
+    return Report(Table(header, rows, digits=3), note, figures)
 
 
 def color_distortion(grid: Grid) -> Report:
