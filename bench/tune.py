@@ -101,6 +101,8 @@ def fit(arch: int, start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario
                 specific, *_, general = keys[name]
                 options, current = candidates(arch, general), next(table[key] for key in keys[name] if key in table)
                 later = options[options.index(current) + 1 :] if current in options else options
+                if kernels[name].fits:  # fewer stages free shared memory, but no registers
+                    later = [tile for tile in later if tile[:4] != current[:4]]
                 if not later:
                     raise SystemExit(f"no candidate for {specific!r} passes on sm_{arch}: {found}")
                 changes[specific if general in settled else general] = later[0]

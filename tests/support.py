@@ -38,10 +38,15 @@ def assert_near(found, expected, tolerance=2e-5):
         assert (a.double() - b.double()).norm() <= tolerance * b.double().norm() + 1e-30
 
 
-def python(*arguments, interpret=False, executable=sys.executable, **variables):
+def python(*arguments, interpret=False, first_on_path=(), **variables):
     """Run Python from the checkout in a fresh process, and return its output."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([".", "kernels", "train"]), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([*first_on_path, ".", "kernels", "train"]),
+        "OMP_NUM_THREADS": "1",
+    }
     environment |= {"TRITON_INTERPRET": str(int(interpret))} | variables
-    done = subprocess.run([executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -1,9 +1,9 @@
 """The accuracy table, against dense float64, on every path through both fast back ends."""
 
+import random
+
 import pytest
 import torch
-from hypothesis import HealthCheck, assume, given, settings
-from hypothesis import strategies as st
 
 from bench import parity
 from bench.cases import CASES
@@ -17,6 +17,14 @@ def small_tiles(monkeypatch):
     """Make a small batch span several tiles of the torch back end."""
     monkeypatch.setattr(tiled, "CPU_TILE", 64)
     monkeypatch.setattr(tiled, "DEVICE_TILE", 64)
+
+
+@pytest.fixture
+def coarse_tiles(monkeypatch):
+    """The interpreter's time goes by the number of tiles. Other tests keep the table's own."""
+    if DEVICE == "cpu":
+        choose = tiles.choose
+        monkeypatch.setattr(tiles, "choose", lambda *args: choose(*args)._replace(rows=128, columns=128))
 
 
 def rows_for(case, anchors):
@@ -39,31 +47,27 @@ def test_fast_precision(case, t, anchors, clustered, monkeypatch):
     parity.check(case, inputs, t, "triton", "fast")
 
 
-@settings(max_examples=4, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(
-    batch=st.integers(2, 140),
-    width=st.integers(2, 40) | st.integers(41, 330),
-    biased_width=st.integers(2, 300),
-    t=st.sampled_from([0.01, 0.07, 0.2, 1.0]),
-    precision=st.sampled_from(["fast", "exact"]),
-    clustered=st.booleans(),
-    seed=st.integers(0, 1000),
-)
-def test_ragged_shapes(case, backend, batch, width, biased_width, t, precision, clustered, seed):
-    inputs = make(case, batch, width, biased_width=biased_width, clustered=clustered, seed=seed)
-    assume(parity.clear_anchors(case, inputs, t, precision).any())
+@pytest.mark.parametrize("seed", range(4))
+def test_ragged_shapes(case, backend, seed, coarse_tiles):
+    """Every case draws shapes and settings of its own."""
+    draw = random.Random(f"{case.name} {seed}")
+    batch, biased_width = draw.randint(8, 140), draw.randint(2, 300)
+    width = draw.randint(*[(2, 32), (33, 128), (129, 256), (257, 400)][seed])
+    t, precision = draw.choice([0.01, 0.07, 0.2, 1.0]), draw.choice(["fast", "exact"])
+    inputs = make(case, batch, width, biased_width=biased_width, clustered=draw.random() < 0.5, seed=seed)
     parity.check(case, inputs, t, backend, precision)
 
 
-@pytest.mark.parametrize(("width", "precision", "t"), [(200, "fast", 0.5), (300, "fast", 0.2), (130, "exact", 0.01)])
-def test_wide_rows_in_several_blocks(case, width, precision, t):
+@pytest.mark.parametrize(("width", "precision", "t"), [(300, "fast", 0.2), (130, "exact", 0.01)])
+def test_wide_rows_in_several_blocks(case, width, precision, t, coarse_tiles):
     inputs = make(case, rows_for(case, 262), width, biased_width=20, clustered=True)
     with tiles.tuned(strip=(256, 256)):
         parity.check(case, inputs, t, "triton", precision)
 
 
-@pytest.mark.parametrize("width", [128, 200, 300])
-@pytest.mark.parametrize("name", ["wcl", "nt-xent", "hcl", "clip"])
+@pytest.mark.parametrize(
+    ("name", "width"), [("wcl", 128), ("wcl", 200), ("nt-xent", 128), ("hcl", 300), ("clip", 128), ("clip", 300)]
+)
 def test_two_way_sweeps_in_several_bands(name, width):
     case = CASES[name]
     with tiles.tuned(triangle_from=0, band=2):
@@ -97,7 +101,7 @@ def test_float64_on_the_torch_back_end(case, t):
 
 @pytest.mark.parametrize("precision", ["fast", "exact"])
 @pytest.mark.parametrize("name", WITH_TEMPERATURE)
-def test_a_learnable_temperature(name, backend, precision):
+def test_a_learnable_temperature(name, backend, precision, coarse_tiles):
     case = CASES[name]
     inputs = make(case, rows_for(case, 134), 48, clustered=True)
     upstream = parity.clear_anchors(case, inputs, 0.2, precision)

@@ -14,7 +14,7 @@ from wcl_fast.options import Common
 class _OpenClipLoss(Loss):
     """`world_size` above 1 turns on `gather_distributed`.
 
-    open_clip's other keywords choose among ways to share the work between ranks. They are accepted
+    open_clip's other keywords choose among ways to divide the work. They are accepted
     and have no effect, as there is one way here, and it gives the whole batch's gradient.
     """
 
@@ -27,6 +27,7 @@ class _OpenClipLoss(Loss):
         gather_with_grad: bool = False,
         cache_labels: bool = False,
         dist_impl: str | None = None,
+        chunk_size: int = 0,
         use_horovod: bool = False,
         **common: Unpack[Common],
     ) -> None:

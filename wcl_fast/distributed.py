@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from wcl_fast import checks
+from wcl_fast.tracing import never_compiled
 
 _MAX_INPUTS = 4
 
@@ -82,7 +83,7 @@ def spans_ranks(group: Any) -> bool:
     return dist.get_world_size(group) > 1
 
 
-@torch.compiler.disable
+@never_compiled
 def agree(
     inputs: Mapping[str, Tensor], check: Callable[[], None], group: Any
 ) -> tuple[dict[str, Shards], dict[str, torch.dtype]]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from wcl_fast import checks
+from wcl_fast.tracing import constant_when_compiled
 
 OLDEST_CAPABILITY = (8, 0)
 
@@ -74,7 +75,7 @@ def _automatic_backend(device: torch.device) -> str:
     return "torch" if obstacle else "triton"
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def resolve_backend(backend: str, device: torch.device, double: bool) -> str:
     if backend == "auto":
         return "torch" if double else _automatic_backend(device)
@@ -87,7 +88,7 @@ def resolve_backend(backend: str, device: torch.device, double: bool) -> str:
     return backend
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 

@@ -136,7 +136,7 @@ def supcon(embeddings: Tensor, labels: Tensor, t: Scalar) -> Tensor:
     z = _normalize(embeddings)
     cos = z @ z.T
     itself = _diagonal(cos)
-    positives = (labels[:, None] == labels) & ~itself
+    positives = (labels[:, None] == labels) & ~itself & (labels != labels[0]).any()
     count = positives.sum(1, keepdim=True)
     mean_positive = (cos * positives).sum(1, keepdim=True) / count.clamp_min(1)
     # A lone positive is the 1 in log(1 + G/p), which keeps a tiny loss from rounding to 0.

@@ -28,6 +28,7 @@ class Tuning:
 
     fast_from: tuple[int, int] = (128, 1024)  # anchors below which "fast" is exact: at t ≥ 0.2, and otherwise
     triangle_from: int = 8192  # anchors; below this, a sweep is too short to repay the extra launches
+    triangle_bands: int = 8  # beyond this many launches, a pass goes back to one launch and less memory
     band: int | None = None  # row blocks per launch of a two-way sweep; None for one per multiprocessor
     strip: tuple[int, int] = (8192, 2048)  # side of a stored block of coefficients: fast, exact
     tiles: Mapping[str, Tile] = field(default_factory=dict)  # by key, ahead of the table

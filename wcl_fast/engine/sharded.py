@@ -13,6 +13,7 @@ from torch import Tensor
 from wcl_fast.distributed import Shards
 from wcl_fast.engine import ops
 from wcl_fast.engine.job import Inputs, Spec
+from wcl_fast.tracing import never_compiled
 
 
 class _Sharded(torch.autograd.Function):
@@ -46,7 +47,7 @@ class _Sharded(torch.autograd.Function):
         return None, None, *ops.gradients(upstream, positive, saved, needs, inputs, spec)
 
 
-@torch.compiler.disable
+@never_compiled
 def reduce_sharded(inputs: Inputs, spec: Spec, shards: Sequence[Shards | None]) -> tuple[Tensor, Tensor]:
     """`shards` says how each of the leading inputs is spread; None stands for one that is not gathered."""
     return _Sharded.apply(spec, shards, *inputs)

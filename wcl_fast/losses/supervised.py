@@ -15,7 +15,8 @@ from wcl_fast.options import Common
 def supcon_loss(embeddings: Tensor, labels: Tensor, *, temperature: Scalar = 0.1, **common: Unpack[Common]) -> Tensor:
     """SupCon (Khosla et al. 2020): log Σ_{j≠i} exp(s_ij/t) − mean_p s_ip/t, over the rows p with anchor i's label.
 
-    An anchor with no positive has loss 0 and is left out of the mean. Also takes the keywords of `Common`.
+    An anchor with no positive has loss 0 and is left out of the mean. As in pytorch-metric-learning,
+    a batch with a single label has loss 0. Also takes the keywords of `Common`.
     """
     call = Call({"embeddings": embeddings}, common, labels)
     t = call.scalar("temperature", temperature)
@@ -23,6 +24,7 @@ def supcon_loss(embeddings: Tensor, labels: Tensor, *, temperature: Scalar = 0.1
     ordered = labels.sort().values
     label_ids = torch.searchsorted(ordered, labels)
     positives = torch.searchsorted(ordered, labels, right=True) - label_ids - 1
+    positives = positives * (positives < call.batch - 1)
     anchors = (positives > 0).sum().clamp_min(1)
     if call.backend == "reference":
         return call.reduce(call.dense(reference.supcon, labels, t), anchors)

@@ -1,0 +1,97 @@
+"""What the GPU qualification runs, most valuable first, and for how long at most."""
+
+from typing import Any, NamedTuple
+
+from bench import implementations
+from bench.cases import CASES
+from bench.measure import DEVICE, Workload
+
+Task = tuple[str, dict[str, Any]]  # a function of `qualify_steps`, and its arguments
+
+
+class Stage(NamedTuple):
+    """Each group of tasks runs in order in one process. Groups run side by side only if nothing is timed."""
+
+    name: str
+    file: str | None  # None for a rehearsal, which only fills the compilers' caches
+    seconds: int
+    groups: list[list[Task]]
+    parallel: bool = True
+
+
+def _parity(case: str, tiny: bool) -> list[Task]:
+    # t = 0.07 needs no running peak and 0.01 does. 1031 is ragged, and enough for "fast" to be fast.
+    grid = [(128, 0.07, "fast"), (768, 0.01, "fast"), (128, 0.01, "exact"), (256, 0.07, "fast")]
+    grid += [(100, 0.01, "fast"), (768, 0.07, "exact"), (24, 0.5, "exact")]
+    batch = 5 if tiny else 1031
+    tasks: list[Task] = [
+        ("accuracy", {"case": case, "batch": batch, "width": width, "t": t, "precision": precision})
+        for width, t, precision in grid[: 1 if tiny else None]
+    ]
+    tasks.insert(1, ("graph_capture", {"case": case, "batch": batch, "width": 128}))
+    if case in ("wcl", "nt-xent", "hcl"):
+        tasks.insert(1, ("accuracy", tasks[0][1] | {"triangle": True}))
+    if case in ("wcl", "clip") and not tiny:
+        tasks.append(("graph_capture", {"case": case, "batch": batch, "width": 768}))
+    return tasks
+
+
+def _races(workloads: list[Workload], timed: bool, tiny: bool) -> list[list[Task]]:
+    def names(work: Workload) -> list[str]:
+        found = ["triton", "dense"] if tiny else implementations.available(CASES[work.case], DEVICE)
+        return [name for name in found if name not in ("torch", "reference")]
+
+    return [
+        [("benchmark", {"implementation": name, "workload": work, "timed": timed}) for name in names(work)]
+        for work in workloads
+    ]
+
+
+def _trials(tiny: bool, timed: bool) -> list[list[Task]]:
+    """One group for each sweep of each workload. The workloads differ in the table keys that they use."""
+    grid = [("wcl", 128, True, 3), ("wcl", 128, False, 2), ("siglip", 768, False, 2), ("nt-xent", 128, True, 2)]
+    grid += [("clip", 768, False, 2), ("wcl", 256, True, 3)]
+    return [
+        [
+            ("tile_trial", {"workload": work, "triangle": triangle, "sweep": sweep, "candidate": n, "timed": timed})
+            for n in range(-1, 1 if tiny else 4)
+        ]
+        for case, width, triangle, sweeps in grid[: 1 if tiny else None]
+        for work in [Workload(case, 5 if tiny else 16384, width, "float16")]
+        for sweep in range(sweeps)
+    ]
+
+
+def _joined(groups: list[list[Task]]) -> list[list[Task]]:
+    return [[task for group in groups for task in group]]
+
+
+def stages(tiny: bool) -> list[Stage]:
+    """The limits add up to more than the deadline: a stage that overruns takes its time from the last."""
+    headline = [Workload("wcl", batch, 128, "bfloat16") for batch in (32768, 8192, 256)]
+    headline += [Workload("siglip", 65536, 768, "bfloat16"), Workload("nt-xent", 8192, 128, "bfloat16")]
+    headline += [Workload("clip", 32768, 512, "bfloat16"), Workload("info-nce", 32768, 768, "bfloat16")]
+    headline += [Workload("wcl", 8192, 128, "float32"), Workload("wcl", 131072, 128, "bfloat16")]
+    large: list[Task] = [  # just past 2³¹ pairs
+        ("large_batch", {"case": case, "batch": 5 if tiny else batch, "width": width})
+        for case, batch, width in (("wcl", 23201, 128), ("siglip", 46403, 768))
+    ]
+    parity = [*([task] for task in large), *(_parity(case, tiny) for case in CASES)]
+    surroundings: Task = ("environment", {"size": 32 if tiny else None})
+    if tiny:
+        races = _races([work._replace(batch=5) for work in headline[:1] + headline[3:4]], False, True)
+        return [
+            Stage("parity", "parity", 300, _joined(parity)),
+            Stage("benchmarks", "benchmarks", 100, _joined([[surroundings], *races]), False),
+            Stage("tile sweep", "sweep", 100, _joined(_trials(True, False)), False),
+        ]
+    # Ours go first and alone, so that a baseline which hangs or crashes cannot cost the headline figures.
+    races = _races(headline, True, False)
+    ours, others = [group[:1] for group in races], [group[1:] for group in races]
+    return [
+        Stage("parity", "parity", 150, parity),
+        Stage("our benchmarks", "benchmarks", 70, _joined([[surroundings], *ours]), False),
+        Stage("baselines", "benchmarks", 150, _joined(others), False),
+        Stage("compiling the candidate tiles", None, 70, _trials(False, False)),
+        Stage("tile sweep", "sweep", 90, _joined(_trials(False, True)), False),
+    ]

@@ -1,0 +1,100 @@
+"""The GPU qualification's summary, and the tile table that its sweep suggests."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench import report, tune
+from bench.measure import Record
+from wcl_kernels import tiles
+from wcl_kernels.tiles import Tile
+
+WORTHWHILE = 0.98  # a candidate must beat the table's tile by more than timing noise
+
+
+def read(out: Path, name: str) -> list[Record]:
+    path = out / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines() if line.endswith("}")] if path.exists() else []
+
+
+def _results(records: Sequence[Record], step: str) -> list[Record]:
+    return [record["result"] for record in records if record["step"] == step and "result" in record]
+
+
+def _targets(results: Sequence[Record]) -> list[str]:
+    def figure(name: str, case: str, batch: int, field: str = "seconds") -> float:
+        wanted = {"implementation": name, "case": case, "batch": batch, "dtype": "bfloat16"}.items()
+        return next((r[field] for r in results if wanted <= r.items() and field in r), float("nan"))
+
+    def lead(name: str, batch: int) -> float:
+        return figure(name, "wcl", batch) / figure("triton", "wcl", batch)
+
+    rows = [
+        ("WCL, B = 32,768: ms", "≤", 14, 1e3 * figure("triton", "wcl", 32768)),
+        ("WCL, B = 32,768: MiB", "≤", 256, figure("triton", "wcl", 32768, "peak_mib")),
+        ("WCL, B = 8192: lead over torch.compile", "≥", 3, lead("compiled", 8192)),
+        ("WCL, B = 8192: lead over masked_select", "≥", 20, lead("masked_select", 8192)),
+        ("WCL, B = 256: lead over dense eager", "≥", 1, lead("dense", 256)),
+        ("SigLIP, B = 65,536: ms", "≤", 48.8, 1e3 * figure("triton", "siglip", 65536)),
+        ("SigLIP, B = 65,536: MiB", "≤", 1335, figure("triton", "siglip", 65536, "peak_mib")),
+    ]
+    lines = ["| H100 target | Limit | Measured |", "|---|---|---|"]
+    for name, sign, limit, value in rows:
+        verdict = "met" if (value <= limit if sign == "≤" else value >= limit) else "missed"
+        lines.append(f"| {name} | {sign} {limit} | {f'{value:.3g}, {verdict}' if value == value else 'not measured'} |")
+    return lines
+
+
+def winners(records: Sequence[Record]) -> dict[str, dict[str, Tile]]:
+    """For each key whose own tile was timed, a candidate that clearly beats it."""
+    trials = [(r["arguments"]["candidate"], r["result"]) for r in records if "seconds" in r.get("result", {})]
+    found: dict[str, dict[str, Tile]] = {}
+    for present in (trial for candidate, trial in trials if candidate < 0):
+        best = min((trial for _, trial in trials if trial["key"] == present["key"]), key=lambda trial: trial["seconds"])
+        if best["seconds"] < WORTHWHILE * present["seconds"] and best["tile"] != present["tile"]:
+            found.setdefault(f"sm_{best['arch']}", {})[best["key"]] = Tile(*best["tile"])
+    return found
+
+
+def write(out: Path, notes: Sequence[str], tiny: bool) -> list[str]:
+    """Rewrite the summary and the table from the records so far. Returns the failures."""
+    records = {name: read(out, name) for name in ("parity", "benchmarks", "sweep")}
+    errors = [record for each in records.values() for record in each if "error" in record]
+    # A candidate tile may not fit the chip, and another package may not run. Neither is a fault of the product.
+    excused = [
+        record
+        for record in errors
+        if (record["error"].startswith("OutOfResources")
+        and record["arguments"].get("candidate", -1) >= 0)
+        or record["arguments"].get("implementation", "triton") != "triton"
+    ]
+    failures, remarks = (
+        [f"{r['step']} {r['arguments']}: {r['error']}" for r in errors if (r in excused) == wanted]
+        for wanted in (False, True)
+    )
+    timings, better = _results(records["benchmarks"], "benchmark"), winners(records["sweep"])
+    lines = ["# Qualification", ""]
+    if tiny:
+        lines += ["**A rehearsal at tiny sizes. Its times, and the tiles chosen by them, mean nothing.**", ""]
+    lines += [f"- {name}: {value}" for r in _results(records["benchmarks"], "environment") for name, value in r.items()]
+    lines += [f"- {note}" for note in notes]
+    passed = sum("result" in record for record in records["parity"])
+    lines += ["", f"Parity: {passed} of {len(records['parity'])} finished checks passed."]
+    lines += ["", "## Failures", "", *(f"- {line}" for line in failures or ["None."])]
+    lines += [
+        "",
+        "## Baselines and candidate tiles that did not run",
+        "",
+        *(f"- {line}" for line in remarks or ["None."]),
+    ]
+    lines += ["", "## Benchmarks", "", report.ratio_table(timings), "", *_targets(timings), "", "## Tiles", ""]
+    lines += [f"- {key}: {list(tile)}" for each in better.values() for key, tile in each.items()] or ["No change."]
+    (out / "summary.md").write_text("\n".join(lines) + "\n", "utf-8")
+    table = tiles.read_table(tune.TABLE.read_text(), tune.TABLE.name)
+    table |= {arch: tiles.table(int(arch[3:])) | changes for arch, changes in better.items()}
+    tune.write_table(out / "tiles.json", table)
+    return failures
+
+
+def plot(out: Path) -> None:
+    report.plot(_results(read(out, "benchmarks"), "benchmark"), out / "benchmarks.png")

@@ -1,0 +1,110 @@
+"""The checks and measurements of the GPU qualification. Each takes plain arguments and returns a record."""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench import measure, parity, tune
+from bench.cases import CASES
+from bench.measure import DEVICE, Record, Workload
+from wcl_kernels import runtime, tiles
+from wcl_kernels.tiles import Tile
+
+TILE_ERROR = 2e-3  # between two tilings in "fast" precision, whose half-precision gradients round apart
+
+
+def environment(size: int | None) -> Record:
+    ceilings = {dtype: measure.matmul_ceiling(dtype, size) for dtype in ("bfloat16", "float32")}
+    return {**measure.environment(), "arch": runtime.architecture(), "matmul_tflops": ceilings}
+
+
+def accuracy(case: str, batch: int, width: int, t: float, precision: str, triangle: bool = False) -> Record:
+    """The accuracy table against dense float64, and the same bits from a second call."""
+    inputs = CASES[case].make(batch, width, clustered=True, device=DEVICE)
+    with tiles.tuned(triangle_from=0, band=4) if triangle else contextlib.nullcontext():
+        errors = parity.check(CASES[case], inputs, t, "triton", precision)
+        loss = functools.partial(CASES[case], temperature=t, backend="triton", precision=precision)
+        first, second = (measure.outputs(loss, inputs, True) for _ in range(2))
+    if not all(map(torch.equal, first, second)):
+        raise AssertionError("a second call gave other bits")
+    return errors._asdict()
+
+
+def large_batch(case: str, batch: int, width: int) -> Record:
+    """No dense matrix fits here, so the yardstick is the torch back end in float64."""
+    inputs = CASES[case].make(batch, width, clustered=True, device=DEVICE)
+    upstream = torch.randn(CASES[case].anchors_per_row * batch, device=DEVICE)
+    expected = parity.evaluate(CASES[case], parity.copies(inputs, torch.float64), 0.5, upstream, backend="torch")
+    record: Record = {"pairs": CASES[case].pairs(batch)}
+    for precision in ("fast", "exact"):
+        found = parity.evaluate(CASES[case], inputs, 0.5, upstream, backend="triton", precision=precision)
+        errors, limits = parity.Errors(*map(parity.relative, found, expected)), parity.tolerance(precision, 0.5)
+        if not (errors.loss <= limits.loss and errors.gradient <= limits.gradient):
+            raise AssertionError(f"{precision}: {errors} exceeds {limits}")
+        record[precision] = errors._asdict()
+    return record
+
+
+def _captured(step: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()  # compiles the kernels, which capture does not allow
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = [x.detach() for x in step()]
+
+    def replay() -> list[Tensor]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def graph_capture(case: str, batch: int, width: int) -> Record:
+    """A captured forward and backward pass must follow new inputs and a new temperature."""
+    inputs, later = (CASES[case].make(batch, width, seed=seed, device=DEVICE) for seed in (0, 1))
+    t = torch.tensor(0.5, device=DEVICE)
+    loss = functools.partial(CASES[case], temperature=t, backend="triton", precision="fast")
+    step = functools.partial(measure.outputs, loss, inputs, True)
+    replay = _captured(step) if DEVICE == "cuda" else step
+    with torch.no_grad():
+        t.fill_(0.1)
+        for name, x in inputs.items():
+            x.copy_(later[name])
+    if not all(map(torch.equal, replay(), measure.outputs(loss, later, True))):
+        raise AssertionError("the replay differs from an ordinary call")
+    return {"captured": DEVICE == "cuda"}
+
+
+def benchmark(implementation: str, workload: Sequence[Any], timed: bool = True) -> Record:
+    timer = measure.time_rounds if timed else lambda step: [measure.time_once(step)]
+    return measure.benchmark(implementation, Workload(*workload), "forward+backward", timer)
+
+
+def tile_trial(workload: Sequence[Any], triangle: bool, sweep: int, candidate: int, timed: bool) -> Record:
+    """A whole step, with the `sweep`-th of its sweeps on its `candidate`-th tile. Candidate −1 is the table's own."""
+    work = Workload(*workload)
+    step = functools.partial(
+        measure.outputs, functools.partial(CASES[work.case], backend="triton"), work.inputs(), True
+    )
+    with tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30):
+        with tune.recording_keys() as launched:
+            expected = step()
+        keys, arch = list(launched.values())[sweep], runtime.architecture()
+        options = [*tune.candidates(arch, keys[0]), tiles.choose(arch, keys)]
+        tile: Tile = options[candidate]
+        if triangle and keys[0].startswith("two-way") and tile.rows % tile.columns:
+            return {"skipped": "this tile would turn the triangle off"}
+        with tiles.tuned(tiles={keys[0]: tile}):
+            error = max(parity.relative(a, b.double()) for a, b in zip(step(), expected, strict=True))
+            if not error <= TILE_ERROR:
+                raise AssertionError(f"{keys[0]} on {tile} changes the result by {error:.2g}")
+            seconds = statistics.median(measure.time_once(step) for _ in range(9 if timed else 1))
+    return {"arch": arch, "key": keys[0], "tile": tile, "seconds": seconds}

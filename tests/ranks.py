@@ -1,0 +1,150 @@
+"""One rank of `test_distributed`: runs every scenario, and prints each one's outcome as JSON."""
+
+import copy
+import datetime
+import json
+import sys
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import tests.conftest  # noqa: F401  (sets up the interpreter)
+import wcl_fast
+from bench import parity
+from bench.cases import CASES
+from tests.support import DEVICE, assert_near, make
+from wcl_kernels import tiles
+
+RANK, WORLD = int(sys.argv[1]), int(sys.argv[2])
+SIZES = {2: (5, 2), 3: (3, 0, 6)}[WORLD]
+QUEUE_SIZES = {2: (3, 7), 3: (0, 8, 4)}[WORLD]
+
+
+def own(inputs, sizes=SIZES):
+    return {name: x.split(QUEUE_SIZES if name == "negatives" else sizes)[RANK] for name, x in inputs.items()}
+
+
+class Model(torch.nn.Module):
+    def __init__(self, case, learnt):
+        super().__init__()
+        torch.manual_seed(0)
+        self.case, self.layer = case, torch.nn.Linear(8, 6)
+        self.t = torch.nn.Parameter(torch.tensor(0.3)) if case.scale and learnt else 0.3
+        self.bias = torch.nn.Parameter(torch.tensor(-2.0)) if case.name == "siglip" else None
+
+    def forward(self, inputs, **options):
+        embedded = {name: self.layer(x) if x.is_floating_point() else x for name, x in inputs.items()}
+        return self.case(embedded, self.t, **options, **({} if self.bias is None else {"logit_bias": self.bias}))
+
+
+def under_ddp(case, backend, learnt=True, reduction="mean", shared_queue=False):
+    inputs = make(case, sum(SIZES), 8)
+    alone, shared = Model(case, learnt).to(DEVICE).double(), DistributedDataParallel(Model(case, learnt).to(DEVICE))
+    expected = alone(parity.copies(inputs, torch.float64), backend="reference", reduction=reduction)
+    mine, options = own(inputs), {}
+    if shared_queue:
+        mine["negatives"], options = inputs["negatives"], {"gather_negatives": False}
+    loss = shared(mine, backend=backend, reduction=reduction, gather_distributed=True, **options)
+    expected.backward()
+    loss.backward()
+    mean = loss.detach() / WORLD
+    dist.all_reduce(mean)
+    assert_near([mean, *(p.grad for p in shared.parameters())], [expected, *(p.grad for p in alone.parameters())])
+
+
+def per_anchor(case, backend, sizes=SIZES, width=8, precision="exact", frozen=None):
+    """Each rank's own losses, and its rows' gradients under an upstream gradient that differs from row to row."""
+    inputs = make(case, sum(sizes), width)
+    upstream = torch.randn(case.anchors_per_row, sum(sizes), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    whole = parity.copies(inputs, torch.float64)
+    expected = case(whole, 0.3, backend="reference", reduction="none").view_as(upstream)
+    expected.backward(upstream.double())
+    mine = parity.copies(own(inputs, sizes))
+    trained = [name for name in case.trained if name != frozen]
+    if frozen:
+        mine[frozen].requires_grad_(False)
+    losses = case(mine, 0.3, backend=backend, precision=precision, reduction="none", gather_distributed=True)
+    losses.backward(upstream.split(sizes, 1)[RANK].flatten())
+    wanted = own({name: whole[name].grad for name in trained}, sizes)
+    found = [losses, *(mine[name].grad for name in trained)]
+    tolerance = parity.tolerance(precision, 0.3).gradient
+    assert_near(found, [expected.split(sizes, 1)[RANK].flatten(), *wanted.values()], tolerance)
+
+
+def many_tiles(name, width):
+    with tiles.tuned(strip=(256, 256)):
+        per_anchor(CASES[name], "triton", (135, 131) if WORLD == 2 else (3, 133, 130), width, "fast")
+
+
+def same_error_everywhere():
+    x, last = torch.ones(3, 4, device=DEVICE), RANK == WORLD - 1
+    for z1, z2, error, message in [
+        (*[x[:, : 4 - last]] * 2, ValueError, r"z1 must have the same width on every rank, got \[4, .*3\]"),
+        (x, x[:, : 4 - last], ValueError, f"on rank {WORLD - 1}: z1 and z2 must have the same width"),
+        (x, x.long() if last else x, TypeError, f"on rank {WORLD - 1}: z2 must be float16"),
+        (x.clone().requires_grad_(last), x, ValueError, "z1 must require a gradient on every rank or on none"),
+        (x[:0], x[:0], ValueError, "z1 must have from 1 to"),
+    ]:
+        with pytest.raises(error, match=message):
+            wcl_fast.nt_xent_loss(z1, z2, gather_distributed=True)
+
+
+def a_subgroup():
+    members = [0, WORLD - 1]
+    group, case = dist.new_group(members), CASES["dcl"]
+    inputs = make(case, 6, 8)
+    if RANK not in members:
+        with pytest.raises(ValueError, match="process_group must include this process"):
+            case(inputs, gather_distributed=True, process_group=group)
+        return
+    module = copy.deepcopy(wcl_fast.DebiasedLoss(gather_distributed=True, process_group=group))
+    mean = module(*(x.split((4, 2))[members.index(RANK)] for x in inputs.values())).detach() / 2
+    dist.all_reduce(mean, group=group)
+    assert_near([mean], [case(inputs)])
+
+
+def open_clip_constructor_with_mixed_dtypes_compiled():
+    inputs = make(CASES["clip"], sum(SIZES), 8, dtype=torch.bfloat16)
+    mine = [x.float() if RANK else x for x in own(inputs).values()]
+    loss = torch.compile(wcl_fast.ClipLoss(rank=RANK, world_size=WORLD), backend="aot_eager")
+    mean = loss(*mine, 10.0).detach() / WORLD
+    dist.all_reduce(mean)
+    assert_near([mean], [wcl_fast.clip_loss(**inputs, logit_scale=10.0)])
+
+
+def second_derivative():
+    mine = own(make(CASES["dcl"], sum(SIZES), 8))
+    (first,) = torch.autograd.grad(CASES["dcl"](mine, gather_distributed=True), mine["z1"], create_graph=True)
+    with pytest.raises(RuntimeError, match='backend="reference"'):
+        torch.autograd.grad(first.sum(), mine["z1"])
+
+
+def scenarios():
+    for name, case in CASES.items():
+        for backend in ("torch", "triton", "reference"):
+            yield name, under_ddp, (case, backend, WORLD == 2, "mean" if backend != "torch" or WORLD == 2 else "sum")
+        yield name, per_anchor, (case, "triton" if WORLD == 2 else "torch")
+    for backend in ("torch", "triton", "reference"):
+        yield "queue", under_ddp, (CASES["info-nce-queue"], backend, True, "mean", True)
+        yield "frozen", per_anchor, (CASES["clip"], backend, SIZES, 8, "exact", "image")
+    for arguments in (("wcl", 64), ("supcon", 300)) if WORLD == 2 else (("clip", 300), ("nt-xent", 64)):
+        yield "tiles", many_tiles, arguments
+    yield "errors", same_error_everywhere, ()
+    yield "errors", second_derivative, ()
+    yield "groups", a_subgroup, ()
+    yield "groups", open_clip_constructor_with_mixed_dtypes_compiled, ()
+
+
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", datetime.timedelta(seconds=120), WORLD, RANK)
+outcomes = {}
+for label, scenario, arguments in scenarios():
+    failures = outcomes.setdefault(label, [])
+    try:
+        scenario(*arguments)
+    except (AssertionError, pytest.fail.Exception):
+        failures.append(f"rank {RANK} {arguments}\n{traceback.format_exc()}")
+dist.destroy_process_group()
+print(json.dumps(outcomes))

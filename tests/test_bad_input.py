@@ -1,0 +1,134 @@
+"""Bad input raises an error that names the argument, the value given and what is allowed."""
+
+import math
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+import wcl_fast
+from bench.cases import CASES
+from tests.support import WITH_TEMPERATURE, make, python
+from wcl_fast import options
+
+BACKENDS = ["torch", "triton", "reference"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda x: x[0], ValueError, r"2-D.*\(8,\)"),
+        (lambda x: x[None], ValueError, r"2-D.*\(1, "),
+        (lambda x: x.long(), TypeError, "float32.*int64"),
+        (lambda x: x.tolist(), TypeError, "Tensor, got list"),
+        (lambda x: x.detach().to_sparse(), TypeError, "dense.*sparse"),
+        (lambda x: x[:, :0], ValueError, r"1 to 4096.*, 0\)"),
+        (lambda x: x.new_ones(len(x), 4097), ValueError, "1 to 4096.*4097"),
+    ],
+)
+def test_a_bad_embedding(case, backend, spoil, error, message):
+    inputs = make(case, 4, 8)
+    for name in set(case.inputs) - {"labels"}:
+        with pytest.raises(error, match=f"{name} must.*{message}"):
+            case(inputs | {name: spoil(inputs[name])}, backend=backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_inputs_that_do_not_match(case, backend):
+    inputs = make(case, 4, 8)
+    for name in case.inputs[1:]:
+        with pytest.raises(ValueError, match=f"{name} must be on the device.*meta"):
+            case(inputs | {name: inputs[name].to("meta")}, backend=backend)
+        if name != "negatives":
+            with pytest.raises(ValueError, match=rf"{name} must have.*\(3,"):
+                case(inputs | {name: inputs[name][:3]}, backend=backend)
+        if name != "labels":
+            with pytest.raises(ValueError, match=rf"{name}.*must have the same width.*, 5\)"):
+                case(inputs | {name: inputs[name][:, :5]}, backend=backend)
+    with pytest.raises(ValueError, match=f"{case.inputs[0]} must have from 1 to.*got 0"):
+        case({name: x[:0] for name, x in inputs.items()}, backend=backend)
+    with pytest.raises(ValueError, match="from 1 to 8388608 rows, got 8388609"):
+        case({name: x[:1].expand(2**23 + 1, *x.shape[1:]) for name, x in inputs.items()}, backend=backend)
+
+
+@pytest.mark.parametrize("name", WITH_TEMPERATURE)
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [
+        *((value, ValueError) for value in (0, -0.5, math.nan, math.inf, torch.tensor(-1.0), torch.ones(2))),
+        *((value, TypeError) for value in ("0.5", None, True, torch.tensor(1))),
+    ],
+)
+def test_a_bad_temperature(name, value, error):
+    case = CASES[name]
+    with pytest.raises(error, match=f"{case.scale} must.*got"):
+        getattr(wcl_fast, case.function)(**make(case, 4, 8), **case.options | {case.scale: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value", "allowed"),
+    [
+        *((name, "tau_plus", value, r"\[0, 1\)") for name in ("wcl", "dcl", "hcl", "bias") for value in (-0.1, 1)),
+        ("hcl", "beta", -1, r"\[0, inf\)"),
+        ("dcl", "negative_weight", 0, "greater than 0"),
+        ("triplet", "margin", -0.1, r"\[0, inf\)"),
+        ("wcl", "difficulty", "hard", "'similarity', 'distance'"),
+        ("bias", "negatives", "all", "'sum', 'mean'"),
+        ("logistic", "mining", "hard", "'all', 'semi_hard'"),
+        ("triplet", "mining", "hard", "'all', 'semi_hard'"),
+        ("clip", "reduction", "max", "'mean', 'sum', 'none'"),
+        ("supcon", "backend", "cuda", "'auto', 'triton', 'torch', 'reference'"),
+        ("nt-xent", "precision", "half", "'auto', 'fast', 'exact'"),
+    ],
+)
+def test_a_bad_option(name, option, value, allowed):
+    case, message = CASES[name], f"{option} must.*{allowed}.*got {value!r}"
+    with pytest.raises(ValueError, match=message):
+        case(make(case, 4, 8), **{option: value})
+    with pytest.raises(ValueError, match=message):
+        getattr(wcl_fast, case.module)(**{option: value})
+
+
+def test_an_unknown_keyword(case):
+    with pytest.raises(TypeError, match=r"unknown option tempreature=0\.1"):
+        case(make(case, 4, 8), tempreature=0.1)
+
+
+def test_float_labels():
+    with pytest.raises(TypeError, match=r"labels must have an integer dtype, got torch\.float32"):
+        wcl_fast.supcon_loss(torch.ones(3, 2), torch.ones(3))
+
+
+def test_float64_is_refused_by_triton_and_served_by_auto(case):
+    inputs = make(case, 4, 8, dtype=torch.float64)
+    with pytest.raises(TypeError, match="backend='triton' takes.*got float64"):
+        case(inputs, backend="triton")
+    assert case(inputs).dtype == torch.float64
+
+
+def test_importing_needs_no_triton_and_triton_never_falls_back():
+    script = """
+import sys, torch, wcl_fast
+assert not {"triton", "nvtx", "torchvision"} & set(sys.modules)
+try:
+    wcl_fast.nt_xent_loss(torch.ones(2, 3), torch.ones(2, 3), backend="triton")
+except ValueError as error:
+    print(error)
+"""
+    assert "need CUDA tensors (or TRITON_INTERPRET=1), got tensors on cpu" in python("-c", script)
+
+
+def test_an_old_gpu_gets_the_torch_back_end_with_one_warning():
+    old = torch.device("cuda", 7)
+    with mock.patch("torch.cuda.get_device_capability", return_value=(7, 5)):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            assert [options.resolve_backend("auto", old, False) for _ in range(3)] == ["torch"] * 3
+        assert len(seen) == 1 and "has 7.5" in str(seen[0].message)
+        with pytest.raises(ValueError, match=r"capability 8\.0 or newer"):
+            options.resolve_backend("triton", old, False)
+    with mock.patch("torch.cuda.get_device_capability", return_value=(8, 6)):
+        assert options.resolve_backend("auto", torch.device("cuda", 6), False) == "triton"
+    options._automatic_backend.cache_clear()

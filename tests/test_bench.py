@@ -1,0 +1,119 @@
+"""The benchmarks' baselines, and the scripts that must work on the day a GPU is at hand."""
+
+import json
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from bench import (
+    formulas,
+    implementations,
+    measure,
+    profile,
+    qualify,
+    qualify_plan,
+    qualify_report,
+    qualify_steps,
+    report,
+)
+from bench.cases import CASES
+from bench.measure import Workload
+from tests.support import DEVICE, python
+from wcl_kernels import tiles
+
+
+def once(step):
+    return [measure.time_once(step)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_baseline_computes_the_same_loss(case, dtype):
+    names = set(implementations.available(case, DEVICE)) - {"compiled", "siglip-kernel", "memeff", "inf-cl"}
+    for name in names:
+        record = measure.benchmark(name, Workload(case.name, 24, 16, dtype), "forward+backward", once)
+        assert record["pairs_per_second"] > 0 and record["peak_mib"] > 0
+
+
+def test_a_baseline_that_computes_something_else_is_refused(monkeypatch):
+    monkeypatch.setattr("bench.formulas.nt_xent_loss", formulas.debiased_loss)
+    with pytest.raises(AssertionError, match="dense computes another loss"):
+        measure.benchmark("dense", Workload("nt-xent", 25), "forward", once)
+
+
+def test_running_out_of_memory_is_a_result_for_a_baseline_only():
+    timer, work = mock.Mock(side_effect=torch.OutOfMemoryError), Workload("dcl", 8)
+    records = [measure.benchmark("torch", work, "forward", once), measure.benchmark("dense", work, "forward", timer)]
+    assert report.ratio_table(records).endswith("| out of memory |")
+    with pytest.raises(torch.OutOfMemoryError):
+        measure.benchmark("torch", work, "forward", timer)
+
+
+def test_pytest_bench(tmp_path):
+    options = ["--losses=wcl", "--batches=16,32", "--widths=8", "--dtypes=float32", "--implementations=torch,dense"]
+    files = [f"--report-json={tmp_path / 'new/bench.json'}", f"--report-plot={tmp_path / 'bench.png'}"]
+    output = python("-m", "pytest", "bench", "--passes=forward+backward", *options, *files)
+    assert "| wcl B=32 D=8 float32 | forward+backward |" in output and "TFLOP/s" in output
+    assert len(json.loads((tmp_path / "new/bench.json").read_text())["records"]) == 4
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_profile(capsys):
+    profile.main(["--batch", "8", "--backend", "triton", "--steps", "2"])
+    assert "2 steps, loss 3." in capsys.readouterr().out
+
+
+def test_the_whole_qualification_at_tiny_sizes(tmp_path):
+    out = tmp_path / "out"
+    assert qualify.main(["--tiny", "--out", str(out)]) == 0, (out / "summary.md").read_text()
+    assert len(list(out.iterdir())) == 7
+    checked = qualify_report.read(out, "parity")
+    assert {record["arguments"]["case"] for record in checked} == set(CASES)
+    for name in ("parity", "benchmarks", "sweep"):
+        assert (records := qualify_report.read(out, name)) and all("result" in record for record in records)
+    assert set(tiles.read_table((out / "tiles.json").read_text(), "")["sm_90"]) >= tiles.GENERAL_KEYS
+    with pytest.raises(SystemExit):  # results are never overwritten
+        qualify.main(["--tiny", "--out", str(out)])
+
+
+def test_the_full_plan_calls_its_steps_correctly():
+    steps = mock.create_autospec(qualify_steps)
+    for stage in qualify_plan.stages(tiny=False):
+        for name, arguments in (task for group in stage.groups for task in group):
+            getattr(steps, name)(**json.loads(json.dumps(arguments)))
+    assert all(CASES[call.kwargs["case"]].pairs(call.kwargs["batch"]) > 2**31 for call in steps.large_batch.mock_calls)
+    assert steps.large_batch.call_count == 2
+
+
+def test_a_failing_or_crashing_task_loses_no_other(tmp_path):
+    good = ("environment", {"size": 8})
+    crash = ["no arguments"]  # breaks the worker outside its handling of errors
+    tasks = [("accuracy", {"case": "unknown"}), good, crash, good]
+    with mock.patch.object(qualify, "_append") as note_crash:
+        assert (
+            qualify.run_group(tasks, str(tmp_path / "parity.jsonl"), tmp_path / "log.txt", time.monotonic() + 500) == 0
+        )
+    assert "the worker died" in note_crash.call_args.kwargs["error"]
+    assert ["result" in record for record in qualify_report.read(tmp_path, "parity")] == [False, True, True]
+    assert len(qualify_report.write(tmp_path, [], tiny=True)) == 1
+    assert qualify.run_group([good], "unused", tmp_path / "log.txt", time.monotonic() + 0.01) == 1
+
+
+def test_the_sweep_keeps_only_clear_winners():
+    def trial(candidate, key, rows, seconds):
+        result = {"arch": 90, "key": key, "tile": [rows, 64, 0, 8, 2], "seconds": seconds}
+        return {"arguments": {"candidate": candidate}, "result": result}
+
+    records = [trial(-1, "a", 128, 1), trial(0, "a", 64, 0.9), trial(-1, "b", 128, 1), trial(0, "b", 64, 0.99)]
+    assert qualify_report.winners([*records, trial(0, "c", 64, 0.1)]) == {"sm_90": {"a": (64, 64, 0, 8, 2)}}
+
+
+def test_the_cuda_only_helpers_against_pytorchs_signatures():
+    names = ("Event", "Stream", "CUDAGraph", "graph", "stream", "current_stream")
+    with mock.patch.multiple(torch.cuda, autospec=True, **dict.fromkeys(names, mock.DEFAULT)) as cuda:
+        cuda["Event"].return_value.elapsed_time.return_value = 250.0
+        clock = measure.DeviceClock()
+        assert [clock(), clock()] == [0.25, 0.5]
+        assert qualify_steps._captured(lambda: [torch.ones(())])() == [1]
+        cuda["CUDAGraph"].return_value.replay.assert_called_once()

@@ -1,0 +1,39 @@
+"""Real Gloo process groups on loopback, with uneven batches, against one process on the whole batch."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import wcl_fast
+from bench.cases import CASES
+from tests.support import DEVICE, make, python
+
+
+@pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(f"{n} ranks")) for n in (2, 3)])
+def outcomes(request, tmp_path_factory):
+    world, store = request.param, tmp_path_factory.mktemp("ranks") / "store"
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+
+    def rank(number):
+        return python("-m", "tests.ranks", number, world, store, interpret=DEVICE == "cpu", GLOO_SOCKET_IFNAME=loopback)
+
+    with ThreadPoolExecutor(world) as pool:
+        return [json.loads(output.splitlines()[-1]) for output in pool.map(rank, range(world))]
+
+
+@pytest.mark.parametrize("scenario", [*CASES, "queue", "frozen", "tiles", "errors", "groups"])
+def test_across_ranks(outcomes, scenario):
+    failures = [failure for rank in outcomes for failure in rank[scenario]]
+    assert not failures, "\n".join(failures)
+
+
+def test_without_a_process_group_it_is_the_plain_loss(case):
+    inputs = make(case, 5, 8)
+    assert case(inputs, gather_distributed=True) == case(inputs)
+
+
+def test_a_world_size_that_is_not_running_is_an_error():
+    with pytest.raises(ValueError, match="world_size must match the process group's, 1, got 4"):
+        wcl_fast.ClipLoss(world_size=4)(*make(CASES["clip"], 5, 8).values(), 10.0)

@@ -1,0 +1,88 @@
+"""Values and gradients equal those of the packages that users come from."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import wcl_fast
+from bench.cases import CASES
+from tests.support import DEVICE, assert_near, make
+
+pytestmark = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
+
+
+def peer(name):
+    """`make test` installs every peer, so there a missing one is an error. A bare GPU machine may lack them."""
+    os.environ.setdefault("LIGHTLY_DID_VERSION_CHECK", "True")  # importing lightly otherwise contacts its maker
+    return pytest.importorskip(name) if DEVICE == "cuda" else __import__(name, fromlist=["_"])
+
+
+def compare(ours, theirs, *leaves, tolerance=2e-5):
+    """Ours in float32 against theirs in float64."""
+    found, expected = (
+        [loss := function(*x), *torch.autograd.grad(loss, x, materialize_grads=True)]
+        for function, dtype in ((ours, torch.float32), (theirs, torch.float64))
+        for x in [[torch.as_tensor(leaf, device=DEVICE).detach().to(dtype).requires_grad_() for leaf in leaves]]
+    )
+    assert_near(found, expected, tolerance)
+
+
+def views(name="nt-xent", **options):
+    return make(CASES[name], 13, 10, **options).values()
+
+
+@pytest.mark.parametrize("t", [0.5, 0.07])
+def test_lightly(backend, t):
+    compare(wcl_fast.NTXentLoss(t, backend=backend), peer("lightly.loss").NTXentLoss(temperature=t), *views())
+
+
+def test_pytorch_metric_learning_on_two_views(backend):
+    losses, labels = peer("pytorch_metric_learning.losses"), torch.arange(26, device=DEVICE) % 13
+    cosine = peer("pytorch_metric_learning.distances").CosineSimilarity()
+    mean = peer("pytorch_metric_learning.reducers").MeanReducer()
+    for ours, theirs in (
+        (wcl_fast.NTXentLoss(0.2, backend=backend), losses.NTXentLoss(0.2)),
+        (
+            wcl_fast.MarginTripletLoss(0.4, backend=backend),
+            losses.TripletMarginLoss(0.4, distance=cosine, reducer=mean),
+        ),
+    ):
+        compare(ours, lambda z1, z2, theirs=theirs: theirs(torch.cat([z1, z2]), labels), *views())
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2] * 4 + [0], [0, 0, 0, 1, 1, *range(2, 10)], range(13), [7] * 13])
+def test_pytorch_metric_learning_supcon(backend, labels):
+    labels, theirs = torch.tensor(labels, device=DEVICE), peer("pytorch_metric_learning.losses").SupConLoss(0.1)
+    compare(lambda x: wcl_fast.SupConLoss(backend=backend)(x, labels), lambda x: theirs(x, labels), next(iter(views())))
+
+
+def test_info_nce_pytorch(backend):
+    theirs, ours = peer("info_nce").InfoNCE(0.07), wcl_fast.InfoNCELoss(backend=backend)
+    compare(ours, theirs, *views())
+
+    def with_in_batch_negatives(query, key, negatives):  # that package drops them when it is given others
+        others = [torch.cat([key[:i], key[i + 1 :], negatives]) for i in range(len(key))]
+        return peer("info_nce").info_nce(query, key, torch.stack(others), 0.07, negative_mode="paired")
+
+    compare(ours, with_in_batch_negatives, *views("info-nce-queue"))
+
+
+@pytest.mark.parametrize("scale", [1 / 0.07, 100.0])
+@pytest.mark.parametrize(("name", "bias"), [("ClipLoss", []), ("SigLipLoss", [-10.0])])
+def test_open_clip(backend, name, bias, scale):
+    def as_the_training_loop_calls(loss):
+        def call(image, text, *scalars):
+            out = {"image_features": F.normalize(image), "text_features": F.normalize(text)}
+            out |= dict(zip(("logit_scale", "logit_bias"), scalars, strict=False))
+            (value,) = loss(**out, output_dict=True).values()
+            assert loss(**out, output_dict=True).keys() == {"contrastive_loss"}
+            return value
+
+        return call
+
+    settings = {"cache_labels": True, "rank": 0, "world_size": 1}
+    settings |= {"dist_impl": None} if bias else {"local_loss": True, "gather_with_grad": True}
+    pair = getattr(wcl_fast, name)(**settings, backend=backend), getattr(peer("open_clip.loss"), name)(**settings)
+    compare(*map(as_the_training_loop_calls, pair), *views(), scale, *bias)

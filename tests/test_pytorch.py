@@ -1,0 +1,198 @@
+"""What PyTorch users take for granted."""
+
+import copy
+import pickle
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import wcl_fast
+from bench import parity
+from bench.cases import CASES
+from bench.launches import Operators
+from tests.support import DEVICE, assert_near, gradients, make, run
+from wcl_fast import options, profiling
+from wcl_fast.engine import ops
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_compile_in_one_graph_with_changing_batches(case):
+    # Compiled code calls the same operators on both back ends, so each case tries one of them.
+    backend = ("triton", "torch")[list(CASES).index(case.name) % 2]
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda x: case(x, backend=backend), fullgraph=True, backend=counter)
+    for batch in (6, 9, 4):
+        inputs = make(case, batch, 8)
+        loss = compiled(inputs)
+        assert_near([loss, gradients(case, inputs, loss)], run(case, inputs, backend=backend))
+    assert counter.frame_count <= 2  # one for the first size, and one for all others
+
+
+@pytest.mark.parametrize(("name", "backend"), [("wcl", "triton"), ("clip", "auto")])
+def test_inductor_with_a_learnable_temperature_and_nvtx(name, backend, monkeypatch):
+    monkeypatch.setattr(profiling, "_enabled", True)
+    monkeypatch.setitem(sys.modules, "nvtx", mock.MagicMock())
+    case, t = CASES[name], torch.tensor(0.3, device=DEVICE, requires_grad=True)
+
+    def loss(x):
+        with profiling.nvtx_range("loss"):
+            return case(x, t, backend=backend)
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True)
+    for batch in (6, 1)[: 1 + (name == "clip")]:
+        inputs = make(case, batch, 8)
+        found, expected = (
+            [y := f(inputs), *torch.autograd.grad(y, [t, inputs[case.inputs[0]]])] for f in (compiled, loss)
+        )
+        assert_near(found, expected)
+
+
+def test_compile_with_changing_options():
+    case = CASES["hcl"]
+    inputs = make(case, 6, 8)
+
+    def loss(t, tau_plus, beta):
+        return case(inputs, t, tau_plus=tau_plus, beta=beta)
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    for values in ((0.5, 0.1, 1.0), (0.2, 0.05, 2.0), (0.01, 0.0, 0.5)):
+        assert_near([compiled(*values)], [loss(*values)])
+
+
+def test_a_compiled_temperature_that_is_not_positive_gives_nan():
+    case = CASES["nt-xent"]
+    compiled = torch.compile(lambda x, t: case(x, t), fullgraph=True, backend="eager")
+    assert compiled(make(case, 4, 8), torch.tensor(-0.5)).isnan()
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("bias", "dcl", "triplet-semi"))])
+def test_opcheck(name):
+    case, index = CASES[name], list(CASES).index(name)
+    t = torch.tensor(0.3, device=DEVICE, requires_grad=True) if index % 3 == 1 else None
+    calls = []
+
+    def spy(op):
+        def record(*arguments):
+            fresh = [
+                x.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled()) if torch.is_tensor(x) else x
+                for x in arguments
+            ]
+            calls.append((op, tuple(fresh)))
+            return op(*arguments)
+
+        return record
+
+    with mock.patch.multiple(ops, **{op: spy(getattr(ops, op)) for op in ("forward_op", "backward_op", "take_rows")}):
+        run(case, make(case, 5, 8), t, backend=("triton", "torch")[index % 2])
+    assert calls
+    for op, arguments in calls:
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_autocast_with_a_gradient_scaler(case, backend):
+    inputs = make(case, 6, 8)
+    layer = torch.nn.Linear(8, 8, device=DEVICE)
+    optimizer, scaler = torch.optim.SGD(layer.parameters(), 0.1), torch.amp.GradScaler(DEVICE, init_scale=256)
+
+    def step(factor):
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.float16):
+            embedded = {name: layer(x * factor) if x.is_floating_point() else x for name, x in inputs.items()}
+            loss = case(embedded, 0.5, backend=backend)
+        reference = case(embedded, 0.5, backend="reference")
+        (expected,) = torch.autograd.grad(reference * 256, layer.weight, retain_graph=True)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return expected / 256
+
+    assert_near([step(1)], [layer.weight.grad], 2e-3)
+    before = layer.weight.clone()
+    step(1e6)  # overflows float16
+    assert torch.equal(layer.weight, before) and scaler.get_scale() == 128
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(case, backend, reentrant):
+    inputs = make(case, 6, 8)
+
+    def loss(*values):
+        return case(dict(zip(inputs, values, strict=True)), backend=backend)
+
+    checkpoint(loss, *inputs.values(), use_reentrant=reentrant).backward()
+    found = torch.cat([inputs[name].grad.flatten() for name in case.trained])
+    assert_near([found], run(case, inputs, backend=backend)[1:], 1e-6)
+
+
+def test_nothing_waits_for_the_device_or_has_a_size_that_depends_on_data(case, backend):
+    """Either would prevent CUDA-graph capture. Only a temperature on the CPU is read, by its check."""
+    t = torch.tensor(0.3, device=DEVICE, requires_grad=True)
+    inputs = make(case, 6, 8)
+    with mock.patch("wcl_fast.checks.scalar", lambda name, value, positive: value), Operators() as operators:
+        run(case, inputs, t, backend=backend)
+    blocking = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh", "bincount"}
+    assert len(operators.names) > 10 and not blocking & set(operators.names)
+
+
+def test_shapes_on_the_meta_device(case):
+    inputs = {name: x.to("meta") for name, x in make(case, 6, 8).items()}
+    t = torch.empty((), device="meta")  # any attempt to read its value would raise
+    assert case(inputs, t, reduction="none").shape == (6 * case.anchors_per_row,)
+
+
+def test_modules_match_their_functions_pickle_copy_and_print(case):
+    inputs = make(case, 6, 8)
+    in_call = case.keywords(0.3) if case.scale == "logit_scale" else {}
+    own = {} if in_call else case.keywords(0.3)
+    module = getattr(wcl_fast, case.module)(**own, reduction="sum", backend="torch")
+    for twin in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert twin(*inputs.values(), **in_call) == case(inputs, 0.3, reduction="sum", backend="torch")
+        assert all(f"{name}={value!r}" in repr(twin) for name, value in (own | {"reduction": "sum"}).items())
+
+
+def test_a_module_learns_and_saves_its_temperature():
+    module = wcl_fast.NTXentLoss(torch.nn.Parameter(torch.tensor(0.5))).to(DEVICE)
+    twin = copy.deepcopy(module)
+    torch.compile(module, fullgraph=True, backend="aot_eager")(*make(CASES["nt-xent"], 6, 8).values()).backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert module.temperature != twin.temperature == 0.5
+    twin.load_state_dict(module.state_dict())
+    assert module.temperature == twin.temperature and "temperature=Parameter(0." in repr(twin)
+
+
+def test_automatic_precision():
+    single, half = torch.ones(1, 1), torch.ones(1, 1, dtype=torch.bfloat16)
+    assert options.is_exact("auto", [single]) and options.is_exact("auto", [single, half])
+    assert not options.is_exact("auto", [half, half.half()]) and options.is_exact("exact", [half])
+    with torch.autocast("cpu"):
+        assert not options.is_exact("auto", [single])
+
+
+@pytest.mark.parametrize("setting", ["high", "medium"])
+def test_exact_stays_exact_when_pytorch_may_round_products(backend, setting):
+    torch.set_float32_matmul_precision(setting)
+    try:
+        assert not options.is_exact("auto", [torch.ones(1, 1)])
+        parity.check(CASES["wcl"], make(CASES["wcl"], 40, 64), 0.07, backend, "exact")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_nvtx_ranges_name_each_pass_and_are_not_made_when_off(monkeypatch):
+    nvtx = mock.MagicMock()
+    monkeypatch.setitem(sys.modules, "nvtx", nvtx)
+    inputs = make(CASES["wcl"], 4, 8)
+    run(CASES["wcl"], inputs)
+    assert not nvtx.annotate.called
+    monkeypatch.setattr(profiling, "_enabled", True)
+    run(CASES["wcl"], inputs)
+    passes = ["forward similarity_norms", "forward similarity_weighted", "prepare", "backward similarity_weighted"]
+    assert [call.args[0] for call in nvtx.annotate.call_args_list] == ["prepare", *passes, "finish"]
