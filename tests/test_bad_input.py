@@ -103,7 +103,7 @@ def test_float_labels():
 
 def test_float64_is_refused_by_triton_and_served_by_auto(case):
     inputs = make(case, 4, 8, dtype=torch.float64)
-    with pytest.raises(TypeError, match="backend='triton' takes.*got float64"):
+    with pytest.raises(TypeError, match=r"backend='triton' takes.*got float64"):
         case(inputs, backend="triton")
     assert case(inputs).dtype == torch.float64
 

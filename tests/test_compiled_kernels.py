@@ -53,7 +53,8 @@ from bench.compiler import compiling
 
 with compiling(90) as made:
     for batch, t, tau, beta in [(64, .5, .1, 1), (257, .2, 0, 2), (1024, .3, .3, .5), (4001, .07, .2, 1)]:
-        CASES["hcl"](CASES["hcl"].make(batch, 128), t, tau_plus=tau, beta=beta, backend="triton", precision="fast").backward()
+        inputs = CASES["hcl"].make(batch, 128)
+        CASES["hcl"](inputs, t, tau_plus=tau, beta=beta, backend="triton", precision="fast").backward()
 nt_xent = [kernel for _, kernel in audit.launches_of(audit.Scenario("nt-xent"), 90) if kernel.shape]
 print(json.dumps({
     "launches": [launches.wcl_launches(*size) for size in [(256, 128), (1001, 256), (32768, 128)]],

@@ -20,7 +20,10 @@ def outcomes(request, tmp_path_factory):
         return python("-m", "tests.ranks", number, world, store, interpret=DEVICE == "cpu", GLOO_SOCKET_IFNAME=loopback)
 
     with ThreadPoolExecutor(world) as pool:
-        return [json.loads(output.splitlines()[-1]) for output in pool.map(rank, range(world))]
+        runs = [pool.submit(rank, number) for number in range(world)]
+    if crashes := [str(run.exception())[-1500:] for run in runs if run.exception()]:
+        pytest.fail("\n\n".join(crashes), pytrace=False)  # one rank's crash takes the others with it
+    return [json.loads(run.result().splitlines()[-1]) for run in runs]
 
 
 @pytest.mark.parametrize("scenario", [*CASES, "queue", "frozen", "tiles", "errors", "groups"])

@@ -14,9 +14,9 @@ def sweeps(name, frozen=()):
     inputs = make(CASES[name], 6, 8)
     for key in frozen:
         inputs[key].requires_grad_(False)
-    with mock.patch.object(fused, "reduce", wraps=fused.reduce) as reduce:
-        with mock.patch.object(fused, "pull", wraps=fused.pull) as pull:
-            CASES[name](inputs, backend="triton").backward()
+    reduce, pull = mock.Mock(wraps=fused.reduce), mock.Mock(wraps=fused.pull)
+    with mock.patch.multiple(fused, reduce=reduce, pull=pull):
+        CASES[name](inputs, backend="triton").backward()
     rows = [sweep.rows.count + both * sweep.columns.count for sweep, both in (call.args for call in pull.mock_calls)]
     return reduce.call_count, rows
 

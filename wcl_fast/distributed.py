@@ -40,7 +40,8 @@ class Shards:
         padded[: self.count] = local.detach()
         parts = [torch.empty_like(padded) for _ in self.counts]
         dist.all_gather(parts, padded, group=self.group)
-        return torch.cat([part[:count] for part, count in zip(parts, self.counts, strict=True)])
+        whole = local.new_empty(self.total, *local.shape[1:])  # with `out`, autocast leaves the dtype alone
+        return torch.cat([part[:count] for part, count in zip(parts, self.counts, strict=True)], out=whole)
 
     def gather_with_grad(self, local: Tensor) -> Tensor:
         """Concatenate every rank's rows; each row's gradient is summed over the ranks."""

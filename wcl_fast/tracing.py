@@ -1,6 +1,5 @@
 """Hints for `torch.compile`. Its own decorators would import it, and Triton with it, along with this package."""
 
-import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -18,9 +17,4 @@ def constant_when_compiled(function: Callable[P, R]) -> Callable[P, R]:
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
     """As `torch.compiler.disable`: the graph breaks here, and the function runs eagerly."""
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return torch.compiler.disable(function)(*args, **kwargs)
-
-    return call
+    return torch._disable_dynamo(function)

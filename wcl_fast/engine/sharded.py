@@ -36,6 +36,12 @@ class _Sharded(torch.autograd.Function):
         anchors, spec, needs = ctx.shards[0], ctx.spec, ctx.needs_input_grad[2:]
         if spec.layout == "queue" and ctx.shards[1] is None:  # a queue that each rank keeps serves its anchors alone
             inputs[0], spec = x1, spec._replace(own=[])
+            if anchors.count == 0:
+                return (
+                    None,
+                    None,
+                    *(torch.zeros_like(x) if need else None for x, need in zip(inputs, needs, strict=True)),
+                )
         else:
             step = 2 if spec.layout == "views" else 1
             anchors = Shards(anchors.group, anchors.rank, tuple(step * count for count in anchors.counts))
