@@ -30,7 +30,7 @@ class Operators(TorchDispatchMode):
             with self:
                 return OPDEFS[func.name()]._init_fn(*args, **kwargs or {})
         name = func.overloadpacket.__name__
-        if not func.is_view and name not in _FREE:
+        if name == "lift_fresh" or not (func.is_view or name in _FREE):  # the former is a copy from the host
             self.names.append(name)
         return func(*args, **kwargs or {})
 

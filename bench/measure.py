@@ -100,7 +100,7 @@ def outputs(loss: implementations.Loss, inputs: dict[str, Tensor], backward: boo
 
 @functools.lru_cache(1)
 def _expected(workload: Workload) -> list[Tensor]:
-    ours = functools.partial(CASES[workload.case], precision="exact")
+    ours = functools.partial(CASES[workload.case], backend="torch", precision="exact")
     return [x.detach() for x in outputs(ours, workload.inputs(), True)]
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 import wcl_fast
 from bench.cases import Case
 
+DEBIASED = ("wcl_loss", "debiased_loss", "hard_negative_loss")
+
 
 class Errors(NamedTuple):
     loss: float
@@ -44,32 +46,44 @@ def evaluate(
     return losses.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
 
-@torch.no_grad()
-def clear_anchors(case: Case, inputs: Mapping[str, Tensor], t: float, precision: str, **options: Any) -> Tensor:
-    """Anchors that sit clearly on one side of each jump in the gradient, where rounding cannot flip them.
-
-    Just above the debiasing clamp, the subtraction of τ⁺·N·p magnifies any rounding without limit,
-    so an anchor there is clear only if the subtraction leaves at least half of 1 + S/p.
-    """
-    x = copies(inputs, torch.float64)
-    first = x[case.inputs[0]]
-    clear = torch.ones(case.anchors_per_row * len(first), dtype=torch.bool, device=first.device)
+def _settings(case: Case, options: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(getattr(wcl_fast, case.function)).parameters
-    settings = {name: p.default for name, p in parameters.items()} | dict(case.options) | options
-    if "z1" not in x or len(first) == 1:
-        return clear
-    z = F.normalize(torch.cat([x["z1"], x["z2"]]), dim=1)
-    positive, n = (z * z.roll(len(first), 0)).sum(1), len(z) - 2
-    if "tau_plus" in settings:
-        tau = settings["tau_plus"]
-        whole = case(x, t, **options | {"tau_plus": 0.0}, backend="reference", reduction="none").expm1()
-        ratio, floor = (whole - tau * n) / (1 - tau), n * ((-1 - positive) / t).exp()
-        above = (ratio > floor + 0.02 * whole) & (1 + ratio >= (1 + whole) / 2)
-        return (ratio < floor - 0.02 * whole) | above | whole.isinf()
-    if case.jumps:
+    return {name: p.default for name, p in parameters.items()} | dict(case.options) | dict(options)
+
+
+def _views(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The stacked unit vectors in float64, and each one's cosine to its positive."""
+    z = F.normalize(torch.cat([inputs["z1"].double(), inputs["z2"].double()]).detach(), dim=1)
+    return z, (z * z.roll(len(z) // 2, 0)).sum(1)
+
+
+@torch.no_grad()
+def _sides_of_clamp(
+    case: Case, inputs: Mapping[str, Tensor], t: float, options: Mapping[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Anchors clearly below the debiasing clamp, and clearly above it.
+
+    Just above the clamp, subtracting τ⁺·N·p magnifies any rounding without limit. So an anchor is
+    clearly above only if the subtraction leaves at least half of 1 + S/p.
+    """
+    positive, tau = _views(inputs)[1], _settings(case, options)["tau_plus"]
+    plain = {**options, "tau_plus": 0.0, "backend": "reference", "reduction": "none"}
+    whole, n = case(copies(inputs, torch.float64), t, **plain).expm1(), len(positive) - 2
+    ratio, floor = (whole - tau * n) / (1 - tau), n * ((-1 - positive) / t).exp()
+    return ratio < floor - 0.02 * whole, (ratio >= floor + 0.02 * whole) & (1 + ratio >= (1 + whole) / 2)
+
+
+def clear_anchors(case: Case, inputs: Mapping[str, Tensor], t: float, precision: str, **options: Any) -> Tensor:
+    """Anchors that sit clearly on one side of each jump in the gradient, where rounding cannot flip them."""
+    if case.function in DEBIASED:
+        return torch.logical_or(*_sides_of_clamp(case, inputs, t, options))
+    first = inputs[case.inputs[0]]
+    clear = torch.ones(case.anchors_per_row * len(first), dtype=torch.bool, device=first.device)
+    if case.jumps and len(first) > 1:
+        (z, positive), settings = _views(inputs), _settings(case, options)
         gap = 3e-4 if precision == "fast" else 3e-6
         sample = torch.arange(len(z), device=z.device) % len(first)
-        lead = (z @ z.T - positive[:, None])[sample[:, None] != sample].view(len(z), n)
+        lead = (z @ z.T - positive[:, None])[sample[:, None] != sample].view(len(z), -1)
         if settings["mining"] == "semi_hard":
             best = torch.where(lead < 0, lead, -10 - lead).topk(2).values
             clear &= (lead.abs().amin(1) > gap) & (best[:, 0] - best[:, 1] > gap)
@@ -90,7 +104,13 @@ def measure(case: Case, inputs: Mapping[str, Tensor], t: float, backend: str, pr
 
 
 def check(case: Case, inputs: Mapping[str, Tensor], t: float, backend: str, precision: str, **options: Any) -> Errors:
-    """`measure`, and raise AssertionError unless the accuracy table holds."""
+    """`measure`, and raise AssertionError unless the accuracy table holds.
+
+    A clamped anchor sends nothing through the backward sweep. So where nearly every clear anchor is
+    clamped, as on tight clusters at a low temperature, the loss is checked with τ⁺ = 0 instead.
+    """
+    if case.function in DEBIASED and _sides_of_clamp(case, inputs, t, options)[1].float().mean() < 0.1:
+        options |= {"tau_plus": 0.0}
     errors, limits = measure(case, inputs, t, backend, precision, **options), tolerance(precision, t)
     first = inputs[case.inputs[0]]
     rounding = torch.finfo(first.dtype).eps / 2 if first.element_size() == 2 else 0  # of the gradient itself

@@ -29,8 +29,11 @@ def _parity(case: str, tiny: bool) -> list[Task]:
         for width, t, precision in grid[: 1 if tiny else None]
     ]
     tasks.insert(1, ("graph_capture", {"case": case, "batch": batch, "width": 128}))
-    if case in ("wcl", "nt-xent", "hcl"):
+    if case in ("wcl", "nt-xent", "hcl", "clip"):
         tasks.insert(1, ("accuracy", tasks[0][1] | {"triangle": True}))
+    if case in ("wcl", "siglip"):
+        tasks.append(("scalar_gradients", {"case": case, "batch": batch}))
+        tasks += [("accuracy", tasks[0][1] | {"dtype": dtype}) for dtype in ("float16", "bfloat16")[: 1 if tiny else 2]]
     if case in ("wcl", "clip") and not tiny:
         tasks.append(("graph_capture", {"case": case, "batch": batch, "width": 768}))
     return tasks

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import report, tune
+from bench.implementations import PEERS
 from bench.measure import Record
 from wcl_kernels import tiles
 from wcl_kernels.tiles import Tile
@@ -56,18 +57,19 @@ def winners(records: Sequence[Record]) -> dict[str, dict[str, Tile]]:
     return found
 
 
+def _excused(record: Record) -> bool:
+    """A candidate tile may not fit the chip, and a baseline may not run. But our dense formulas must agree with us."""
+    error, name = record["error"], record["arguments"].get("implementation", "triton")
+    if error.startswith("OutOfResources") and record["arguments"].get("candidate", -1) >= 0:
+        return True
+    return name in PEERS or (name != "triton" and not error.startswith("AssertionError"))
+
+
 def write(out: Path, notes: Sequence[str], tiny: bool) -> list[str]:
     """Rewrite the summary and the table from the records so far. Returns the failures."""
     records = {name: read(out, name) for name in ("parity", "benchmarks", "sweep")}
     errors = [record for each in records.values() for record in each if "error" in record]
-    # A candidate tile may not fit the chip, and another package may not run. Neither is a fault of the product.
-    excused = [
-        record
-        for record in errors
-        if (record["error"].startswith("OutOfResources")
-        and record["arguments"].get("candidate", -1) >= 0)
-        or record["arguments"].get("implementation", "triton") != "triton"
-    ]
+    excused = [record for record in errors if _excused(record)]
     failures, remarks = (
         [f"{r['step']} {r['arguments']}: {r['error']}" for r in errors if (r in excused) == wanted]
         for wanted in (False, True)

@@ -23,9 +23,37 @@ def environment(size: int | None) -> Record:
     return {**measure.environment(), "arch": runtime.architecture(), "matmul_tflops": ceilings}
 
 
-def accuracy(case: str, batch: int, width: int, t: float, precision: str, triangle: bool = False) -> Record:
+def _inputs(case: str, batch: int, width: int, t: float, dtype: str = "float32") -> dict[str, Tensor]:
+    """Drawn on the CPU, so that a rehearsal there meets the very same numbers.
+
+    They are random at a low temperature, where clusters would leave the gradient to a few pairs.
+    """
+    made = CASES[case].make(batch, width, clustered=t >= 0.07, dtype=getattr(torch, dtype))
+    return {name: x.detach().to(DEVICE).requires_grad_(x.requires_grad) for name, x in made.items()}
+
+
+def scalar_gradients(case: str, batch: int) -> Record:
+    """The gradients of a learnable temperature, and of SigLIP's bias."""
+    inputs = _inputs(case, batch, 128, 0.01)
+    upstream = parity.clear_anchors(CASES[case], inputs, 0.2, "exact")
+
+    def gradients(dtype: torch.dtype, backend: str) -> tuple[Tensor, ...]:
+        t, bias = (torch.tensor(value, dtype=dtype, device=DEVICE, requires_grad=True) for value in (0.2, -10.0))
+        options = {"logit_bias": bias} if case == "siglip" else {}
+        losses = CASES[case](parity.copies(inputs, dtype), t, backend=backend, reduction="none", **options)
+        return torch.autograd.grad((losses * upstream).sum(), [t, *options.values()])
+
+    errors = list(map(parity.relative, gradients(torch.float32, "triton"), gradients(torch.float64, "reference")))
+    if not all(error <= parity.tolerance("exact", 0.2).gradient for error in errors):
+        raise AssertionError(f"relative errors {errors}")
+    return {"errors": errors}
+
+
+def accuracy(
+    case: str, batch: int, width: int, t: float, precision: str, triangle: bool = False, dtype: str = "float32"
+) -> Record:
     """The accuracy table against dense float64, and the same bits from a second call."""
-    inputs = CASES[case].make(batch, width, clustered=True, device=DEVICE)
+    inputs = _inputs(case, batch, width, t, dtype)
     with tiles.tuned(triangle_from=0, band=4) if triangle else contextlib.nullcontext():
         errors = parity.check(CASES[case], inputs, t, "triton", precision)
         loss = functools.partial(CASES[case], temperature=t, backend="triton", precision=precision)

@@ -58,7 +58,8 @@ def per_tile(listing: str, inner_trips: int = 1) -> Counter[str]:
     A loop inside it, over the width, counts `inner_trips` times.
     """
     code = parse(listing)
-    end = max(at for at, instruction in enumerate(code) if instruction.opcode == "EXIT")
+    # A kernel that needs more tensor memory than there is compiles to a lone trap, with no EXIT.
+    end = max((at for at, instruction in enumerate(code) if instruction.opcode == "EXIT"), default=0)
     spans: dict[int, int] = {}
     for at, (_, target, conditional) in enumerate(code):
         # After the last EXIT come stubs that retry a barrier and jump back. They are not loops.

@@ -26,7 +26,7 @@ _STREAMED_EXACT = "128x64x64/8/3 128x64x32/8/3 64x64x32/8/3 64x32x32/4/3"
 # Rows x columns [x depth] / warps / stages, the likeliest to be fastest first. Tall tiles reread fewer
 # candidates, and wide ones spread a trip's fixed cost over more pairs. A two-way sweep wants
 # several rows in each thread, so that its column sums take fewer shuffles.
-# sm_90 and sm_100 multiply straight from shared memory; the others keep the anchors in registers.
+# sm_90 and sm_100 multiply straight from shared memory. The others keep the anchors in registers.
 _FROM_SHARED = {
     "forward fast 128": "128x128/8/2 256x64/16/3 256x64/8/3 128x64/8/3 128x32/4/3 128x32/8/3",
     "two-way fast 128": "256x64/8/2 128x64/4/2 128x64/8/3 128x32/8/3",
@@ -37,6 +37,13 @@ _FROM_SHARED = {
     "fast wide": "128x128x64/8/4",
     "exact 128 one": "128x64/8/2 128x32/8/2 128x16/8/2",
     "exact 128 two": "128x32/8/2 128x16/8/2",
+}
+_IN_TENSOR_MEMORY = {  # sm_100 reads whole tiles back into registers, and has 512 columns for the accumulators
+    "fast 128": "128x64/8/3 128x32/8/3",
+    "fast 256": "128x32/8/2",
+    "fast wide one": "128x128x64/8/4 128x64x64/8/4",
+    "fast wide two": "128x64x64/8/4",
+    "forward exact 128": "128x32/8/2",
 }
 _FROM_REGISTERS = {
     "backward fast 128": "128x64/8/2 128x32/8/2 64x32/4/2 128x16/8/2",
@@ -54,9 +61,12 @@ def _parse(text: str) -> Tile:
 def candidates(arch: int, key: str) -> list[Tile]:
     """The tiles to try for a table key, in order. Streaming the width always fits, so it comes last."""
     words = set(key.split()[:4])
-    lists = _FROM_SHARED if arch // 10 in (9, 10) else _FROM_REGISTERS
+    lists = {9: _FROM_SHARED, 10: _IN_TENSOR_MEMORY}.get(arch // 10, _FROM_REGISTERS)
+    streamed = _STREAMED_EXACT if "exact" in words else _STREAMED
+    if arch // 10 == 10 and "exact" not in words:
+        streamed = "128x64x64/8/3 128x32x64/8/3 128x16x64/8/3"
     first = next((text for pattern, text in lists.items() if set(pattern.split()) <= words), "")
-    return [_parse(text) for text in f"{first} {_STREAMED_EXACT if 'exact' in words else _STREAMED}".split()]
+    return [_parse(text) for text in f"{first} {streamed}".split()]
 
 
 @contextmanager

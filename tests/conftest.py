@@ -23,7 +23,13 @@ def case(request):
 
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
-    """Each fast back end. On a CPU, fresh buffers are filled with NaN, so a read of unwritten memory shows."""
-    torch.use_deterministic_algorithms(DEVICE == "cpu")
-    yield request.param
+    """Each fast back end."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def poisoned_buffers(request):
+    """On a CPU, the library's tests fill fresh buffers with NaN, so that a read of unwritten memory shows."""
+    torch.use_deterministic_algorithms(DEVICE == "cpu" and request.path.parent.name == "tests")
+    yield
     torch.use_deterministic_algorithms(False)

@@ -1,5 +1,7 @@
 """Makes Triton's interpreter as strict as a GPU where that matters to these kernels, and faster."""
 
+import dataclasses
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -27,6 +29,9 @@ class Launch:
 
 def install():
     launch = Launch()
+    # Triton works out whether each integer operation overflows, but looks at the answer only when debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     @wrap(interpreter.GridExecutor, "_init_args_hst")
     def note_tensors(original, self, args, kwargs):

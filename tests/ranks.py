@@ -115,6 +115,15 @@ def open_clip_constructor_with_mixed_dtypes_compiled():
     assert_near([mean], [wcl_fast.clip_loss(**inputs, logit_scale=10.0)])
 
 
+def queues_of_each_ranks_own():
+    case = CASES["info-nce-queue"]
+    inputs = make(case, sum(SIZES), 8)
+    mine = own(inputs) | {"negatives": inputs["negatives"][: 3 * RANK]}  # empty on rank 0
+    losses = case(mine, gather_distributed=True, gather_negatives=False, reduction="none")
+    losses.sum().backward()
+    assert_near([losses], [case(inputs | {"negatives": mine["negatives"]}, reduction="none").split(SIZES)[RANK]])
+
+
 def second_derivative():
     mine = own(make(CASES["dcl"], sum(SIZES), 8))
     (first,) = torch.autograd.grad(CASES["dcl"](mine, gather_distributed=True), mine["z1"], create_graph=True)
@@ -132,6 +141,7 @@ def scenarios():
         yield "frozen", per_anchor, (CASES["clip"], backend, SIZES, 8, "exact", "image")
     for arguments in (("wcl", 64), ("supcon", 300)) if WORLD == 2 else (("clip", 300), ("nt-xent", 64)):
         yield "tiles", many_tiles, arguments
+    yield "queue", queues_of_each_ranks_own, ()
     yield "errors", same_error_everywhere, ()
     yield "errors", second_derivative, ()
     yield "groups", a_subgroup, ()

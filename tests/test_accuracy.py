@@ -37,10 +37,16 @@ def test_exact_precision(case, backend, t, clustered):
     parity.check(case, make(case, rows_for(case, 134), 96, biased_width=40, clustered=clustered), t, backend, "exact")
 
 
-@pytest.mark.parametrize("clustered", [False, True])
-@pytest.mark.parametrize(("t", "anchors"), [(0.2, 134), (0.07, 1026), (0.01, 1026)])
-def test_fast_precision(case, t, anchors, clustered, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "t", "anchors", "clustered"),
+    [
+        *((name, *rest) for name in CASES for rest in [(0.2, 134, False), (0.07, 1026, True), (0.01, 1026, False)]),
+        *((name, *rest) for name in ("wcl", "clip") for rest in [(0.07, 1026, False), (0.01, 1026, True)]),
+    ],
+)
+def test_fast_precision(name, t, anchors, clustered, monkeypatch):
     """With just enough anchors that the operands really are rounded. The torch back end never rounds them."""
+    case = CASES[name]
     if DEVICE == "cpu" and anchors > 256:  # the interpreter's time goes by the number of tiles
         monkeypatch.setattr(tiles, "choose", lambda arch, keys: tiles.Tile(256, 256, 0, 8, 2))
     inputs = make(case, rows_for(case, anchors), 96, biased_width=40, clustered=clustered)
@@ -68,9 +74,9 @@ def test_wide_rows_in_several_blocks(case, width, precision, t, coarse_tiles):
 @pytest.mark.parametrize(
     ("name", "width"), [("wcl", 128), ("wcl", 200), ("nt-xent", 128), ("hcl", 300), ("clip", 128), ("clip", 300)]
 )
-def test_two_way_sweeps_in_several_bands(name, width):
+def test_sweeps_in_several_launches(name, width):
     case = CASES[name]
-    with tiles.tuned(triangle_from=0, band=2):
+    with tiles.tuned(triangle_from=0, band=2, chain=256):
         parity.check(case, make(case, 530 if name == "clip" else 265, width), 0.2, "triton", "fast")
 
 

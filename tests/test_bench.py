@@ -20,7 +20,8 @@ from bench import (
 )
 from bench.cases import CASES
 from bench.measure import Workload
-from tests.support import DEVICE, python
+from tests.support import DEVICE, ROOT, python
+from wcl_fast.engine import job, tiled
 from wcl_kernels import tiles
 
 
@@ -61,7 +62,8 @@ def test_pytest_bench(tmp_path):
 
 def test_profile(capsys):
     profile.main(["--batch", "8", "--backend", "triton", "--steps", "2"])
-    assert "2 steps, loss 3." in capsys.readouterr().out
+    expected = CASES["wcl"](Workload("wcl", 8, 128, "bfloat16").inputs(), backend="reference").item()
+    assert float(capsys.readouterr().out.split("2 steps, loss")[1]) == pytest.approx(expected, 1e-4)
 
 
 def test_the_whole_qualification_at_tiny_sizes(tmp_path):
@@ -84,6 +86,22 @@ def test_the_full_plan_calls_its_steps_correctly():
             getattr(steps, name)(**json.loads(json.dumps(arguments)))
     assert all(CASES[call.kwargs["case"]].pairs(call.kwargs["batch"]) > 2**31 for call in steps.large_batch.mock_calls)
     assert steps.large_batch.call_count == 2
+
+
+def test_the_real_accuracy_checks_can_be_passed_and_can_be_failed(monkeypatch):
+    """The torch back end stands in for the kernels, at the real sizes. Without its backward sweep it must fail."""
+    checks = [task[1] for task in qualify_plan.stages(tiny=False)[0].groups[2] if task[0] == "accuracy"]
+    monkeypatch.setattr(job, "_backend", lambda name: tiled)
+    for arguments in checks[0], checks[3]:
+        qualify_steps.accuracy(**arguments)
+        idle = mock.patch.object(tiled, "pull", lambda sweep, both: [0 * sweep.rows.main[None]])
+        with idle, pytest.raises(AssertionError, match="exceeds"):
+            qualify_steps.accuracy(**arguments)
+
+
+def test_the_qualification_starts_from_a_bare_checkout():
+    script = "import bench.qualify, wcl_kernels; print(wcl_kernels.__file__)"
+    assert python("-c", script, PYTHONPATH="").startswith(str(ROOT))
 
 
 def test_a_failing_or_crashing_task_loses_no_other(tmp_path):

@@ -2,9 +2,17 @@
 
 import functools
 
+import pytest
+
 from bench import measure
 from bench.cases import CASES
 from tests.support import make, run
+
+
+@pytest.fixture(autouse=True)
+def workspaces():
+    """cuBLAS allocates these at its first call from each thread."""
+    run(CASES["nt-xent"], make(CASES["nt-xent"], 64, 8), backend="reference")
 
 
 def test_doubling_the_batch_at_most_doubles_the_memory(case):

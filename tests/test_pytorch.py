@@ -67,6 +67,21 @@ def test_compile_with_changing_options():
         assert_near([compiled(*values)], [loss(*values)])
 
 
+def test_a_schedule_of_tensor_temperatures_compiles_once():
+    case, counter = CASES["nt-xent"], CompileCounterWithBackend("eager")
+    inputs = make(case, 4, 8)
+    compiled = torch.compile(lambda t: case(inputs, t), fullgraph=True, backend=counter)
+    for t in torch.linspace(0.05, 0.5, 10).tolist():
+        assert_near([compiled(torch.tensor(t, device=DEVICE))], [case(inputs, t)])
+    assert counter.frame_count == 1
+
+
+def test_a_forward_mode_derivative_is_refused(backend):
+    z1, z2 = (x.detach() for x in make(CASES["nt-xent"], 4, 8).values())
+    with pytest.raises(RuntimeError, match=r'forward-mode.*backend="reference"'):
+        torch.func.jvp(lambda x: wcl_fast.nt_xent_loss(x, z2, backend=backend), (z1,), (z2,))
+
+
 def test_a_compiled_temperature_that_is_not_positive_gives_nan():
     case = CASES["nt-xent"]
     compiled = torch.compile(lambda x, t: case(x, t), fullgraph=True, backend="eager")

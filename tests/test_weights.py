@@ -24,6 +24,7 @@ def test_they_are_the_weights_that_the_loss_uses(difficulty, t):
 
 def test_memory_follows_the_anchors_asked_for():
     inputs = make(CASES["wcl"], 20_000, 4)
+    wcl_fast.wcl_weights(**inputs, anchors=[0, 1])  # cuBLAS allocates its workspace
     assert measure.peak_bytes(lambda: wcl_fast.wcl_weights(**inputs, anchors=range(50))) < 6 * (50 * 40_000 * 4)
     assert wcl_fast.wcl_weights(**inputs, anchors=[]).shape == (0, 40_000)
 

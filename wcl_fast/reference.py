@@ -43,13 +43,16 @@ def _softmax_loss(
     """log(1 + G/p), with G and p divided by the row's largest exponential so that neither overflows."""
     logits = ((cos - positive) / t).masked_fill(excluded, -math.inf)
     shift = logits.detach().amax(1, keepdim=True).clamp_min(0)
-    e = (logits - shift).exp()
+    e, p = (logits - shift).exp(), (-shift).exp()
     g = (e if weights is None else weights * e).sum(1, keepdim=True)
     if tau_plus is not None:
         n = cos.shape[1] - 2
         floor = n * ((-1 - positive) / t - shift).exp()
-        g = torch.maximum((g - tau_plus * n * (-shift).exp()) / (1 - tau_plus), floor)
-    return (shift + (torch.expm1(-shift) + g).log1p() + 0 * positive).squeeze(1)  # a NaN shows even with no negative
+        g = torch.maximum((g - tau_plus * n * p) / (1 - tau_plus), floor)
+    small = g < p  # log1p of a ratio below 1 keeps a tiny loss's digits, and never overflows
+    larger = torch.where(small, p, g)
+    loss = (torch.where(small, g, p) / larger).log1p() + torch.where(small, 0, shift + larger.log())
+    return (loss + 0 * positive).squeeze(1)  # a NaN shows even with no negative
 
 
 def nt_xent(z1: Tensor, z2: Tensor, t: Scalar) -> Tensor:

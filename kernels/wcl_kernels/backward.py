@@ -138,9 +138,17 @@ class _Launcher:
 def _pull_on_chip(sweep: Sweep, tile: Tile) -> Tensor:
     count, operand = sweep.rows.count, sweep.rows.main
     splits = launch.splits(sweep, tile, launch.ceil_div(count, tile.rows))
-    out = operand.new_empty(splits, tiles.padded_rows(count), launch.width(sweep, operand), dtype=torch.float32)
-    _Launcher(sweep, tile)(out, slice(0, count), slice(0, sweep.columns.count), splits)
-    return out[:, :count]
+    shape, run = (splits, tiles.padded_rows(count), launch.width(sweep, operand)), _Launcher(sweep, tile)
+
+    def chain(left: int) -> Tensor:
+        out = operand.new_empty(shape, dtype=torch.float32)
+        run(out, slice(0, count), slice(left, min(left + tiles.tuning.chain, sweep.columns.count)), splits)
+        return out[:, :count]
+
+    total = chain(0)
+    for left in range(tiles.tuning.chain, sweep.columns.count, tiles.tuning.chain):
+        total += chain(left)
+    return total
 
 
 def _add_product(total: Tensor, block: Tensor, operand: Tensor) -> None:

@@ -30,6 +30,7 @@ class Tuning:
     triangle_from: int = 8192  # anchors; below this, a sweep is too short to repay the extra launches
     triangle_bands: int = 8  # beyond this many launches, a pass goes back to one launch and less memory
     band: int | None = None  # row blocks per launch of a two-way sweep; None for one per multiprocessor
+    chain: int = 2**18  # most columns in one on-chip sum: tensor cores truncate, so a longer one drifts
     strip: tuple[int, int] = (8192, 2048)  # side of a stored block of coefficients: fast, exact
     tiles: Mapping[str, Tile] = field(default_factory=dict)  # by key, ahead of the table
 

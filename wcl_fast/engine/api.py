@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from wcl_fast.call import Call
 from wcl_fast.checks import Scalar
@@ -12,6 +13,12 @@ from wcl_fast.engine import ops
 from wcl_fast.engine.job import Inputs, Spec, is_bounded
 from wcl_fast.engine.rows import unit_rows
 from wcl_fast.engine.sharded import reduce_sharded
+
+
+def _refuse_tangents(inputs: Inputs) -> None:
+    """An operator with no forward-mode rule would drop them, and give a derivative of zero."""
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+        raise RuntimeError('the fast back ends have no forward-mode derivative; use backend="reference"')
 
 
 def reduce_pairs(
@@ -42,8 +49,13 @@ def reduce_pairs(
     number = 1.0 if isinstance(scale, Tensor) else scale
     bounded = is_bounded(reduction, scale, parameter)
     spec = Spec(reduction, layout, call.backend, call.exact, bounded, number, parameter, [])
-    if call.shards:
-        return reduce_sharded(inputs, spec, [call.shards.get(name) for name in names])
+    if not torch.compiler.is_compiling():
+        _refuse_tangents(inputs)
+    if all(name in call.shards for name in names):
+        return reduce_sharded(inputs, spec, [call.shards[name] for name in names])
+    if call.shards and len(x1) == 0:  # a queue that each rank keeps, on a rank with no queries
+        nothing = x1.sum(1, dtype=call.dtype) + x2[:0].sum()
+        return nothing[None], nothing
     values, positive, _ = ops.forward_op(*inputs, *spec)
     return values, positive
 

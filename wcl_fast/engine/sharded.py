@@ -18,12 +18,9 @@ from wcl_fast.tracing import never_compiled
 
 class _Sharded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, spec: Spec, shards: Sequence[Shards | None], *tensors: Any) -> tuple[Tensor, Tensor]:
-        whole = [x if spread is None else spread.gather(x) for x, spread in zip(tensors, shards, strict=False)]
-        own: list[int] = []
-        for n in (0, min(1, len(whole) - 1)):
-            spread = shards[n]
-            own += (0, whole[n].shape[0]) if spread is None else (spread.start, spread.count)
+    def forward(ctx: Any, spec: Spec, shards: Sequence[Shards], *tensors: Any) -> tuple[Tensor, Tensor]:
+        whole = [spread.gather(x) for x, spread in zip(tensors, shards, strict=False)]
+        own = [n for spread in (shards[0], shards[:2][-1]) for n in (spread.start, spread.count)]
         whole += tensors[len(whole) :]
         ctx.spec, ctx.shards = spec._replace(own=own), shards
         values, positive, saved = ops.forward_op(*whole, *ctx.spec)
@@ -34,19 +31,10 @@ class _Sharded(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, positive: Tensor) -> tuple[Tensor | None, ...]:
         saved, *inputs, x1, x2 = ctx.saved_tensors
         anchors, spec, needs = ctx.shards[0], ctx.spec, ctx.needs_input_grad[2:]
-        if spec.layout == "queue" and ctx.shards[1] is None:  # a queue that each rank keeps serves its anchors alone
-            inputs[0], spec = x1, spec._replace(own=[])
-            if anchors.count == 0:
-                return (
-                    None,
-                    None,
-                    *(torch.zeros_like(x) if need else None for x, need in zip(inputs, needs, strict=True)),
-                )
-        else:
-            step = 2 if spec.layout == "views" else 1
-            anchors = Shards(anchors.group, anchors.rank, tuple(step * count for count in anchors.counts))
-            vectors = anchors.gather(torch.cat([upstream, saved]).T).T.contiguous()
-            upstream, saved = vectors[: len(upstream)], vectors[len(upstream) :]
+        step = 2 if spec.layout == "views" else 1
+        anchors = Shards(anchors.group, anchors.rank, tuple(step * count for count in anchors.counts))
+        vectors = anchors.gather(torch.cat([upstream, saved]).T).T.contiguous()
+        upstream, saved = vectors[: len(upstream)], vectors[len(upstream) :]
         # Gathered copies have no history, so this link is what makes a second derivative raise its error.
         if torch.is_grad_enabled():
             positive = positive + sum(x[:0].sum() for x in (x1, x2) if x is not None)
@@ -54,6 +42,6 @@ class _Sharded(torch.autograd.Function):
 
 
 @never_compiled
-def reduce_sharded(inputs: Inputs, spec: Spec, shards: Sequence[Shards | None]) -> tuple[Tensor, Tensor]:
-    """`shards` says how each of the leading inputs is spread; None stands for one that is not gathered."""
+def reduce_sharded(inputs: Inputs, spec: Spec, shards: Sequence[Shards]) -> tuple[Tensor, Tensor]:
+    """`shards` says how each of the leading inputs is spread over the ranks."""
     return _Sharded.apply(spec, shards, *inputs)
