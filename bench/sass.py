@@ -60,10 +60,12 @@ def per_tile(listing: str, inner_trips: int = 1) -> Counter[str]:
     code = parse(listing)
     # A kernel that needs more tensor memory than there is compiles to a lone trap, with no EXIT.
     end = max((at for at, instruction in enumerate(code) if instruction.opcode == "EXIT"), default=0)
+    if code[end].conditional:  # a loop may end with "exit if done, else jump back"
+        end = next(at for at in range(end, len(code)) if code[at].target is not None and not code[at].conditional)
     spans: dict[int, int] = {}
     for at, (_, target, conditional) in enumerate(code):
         # After the last EXIT come stubs that retry a barrier and jump back. They are not loops.
-        if target is not None and target < at and (conditional or at <= end + 1):
+        if target is not None and target < at and (conditional or at <= end):
             spans[target] = at
     loops = {span: trip for span in spans.items() if tensor_instructions(trip := _trip(code, *span))}
 

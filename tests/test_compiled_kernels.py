@@ -81,6 +81,8 @@ def test_instructions_are_counted_along_the_unmasked_path():
     code += [".L_3:", "MUFU.EX2 R3", "@P2 BRA `(.L_1)", "EXIT"]
     listing = "\n".join(line if line[0] == "." else f"  /*{16 * n:04x}*/ {line} ;" for n, line in enumerate(code))
     assert sass.per_tile(listing, 3) == {"IADD": 1, "HGMMA": 3, "BRA": 5, "MUFU": 1}
+    other_ending = listing.replace("EXIT", "BRA `(.L_1)").replace("@P2 BRA `(.L_1)", "@P2 EXIT")
+    assert sass.per_tile(other_ending, 3) == sass.per_tile(listing, 3) | {"EXIT": 1}
 
 
 @pytest.mark.parametrize("arch", [80, 86, 87, 89, 90, 100, 103, 120, 121])
