@@ -1,13 +1,15 @@
-"""How much a forward and backward pass adds to the process's resident memory on Linux: `python -m bench.memory`."""
+"""How much a forward and backward pass adds to a Linux process's memory on the CPU: `python -m bench.memory`."""
 
 import argparse
 import multiprocessing
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from bench import measure
 from bench.cases import CASES
 
 
@@ -15,18 +17,20 @@ def _status_mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def added_mib(losses: Sequence[str], batch: int, width: int) -> float:
-    """The peak while the losses are summed and differentiated, over what the inputs and PyTorch already took."""
+def added_mib(losses: Sequence[str], batch: int, width: int) -> tuple[float, float]:
+    """Peaks of tensor and of resident memory while the losses are summed and differentiated, beyond the inputs."""
 
     def step(inputs: Sequence[dict[str, torch.Tensor]]) -> None:
-        torch.stack([CASES[name](x) for name, x in zip(losses, inputs, strict=True)]).sum().backward()
+        total = torch.stack([CASES[name](x) for name, x in zip(losses, inputs, strict=True)]).sum()
+        torch.autograd.grad(total, [x for each in inputs for x in each.values() if x.requires_grad])
 
     step([CASES[name].make(8, width) for name in losses])
     inputs = [CASES[name].make(batch, width) for name in losses]
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = _status_mib("VmRSS")
     step(inputs)
-    return _status_mib("VmHWM") - before
+    resident = _status_mib("VmHWM") - before
+    return measure.peak_bytes(lambda: step(inputs)) / measure.MIB, resident
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -37,12 +41,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if unknown := {name for losses in args.losses for name in losses.split("+")} - set(CASES):
         parser.error(f"losses are {', '.join(CASES)}, or several joined by +; got {', '.join(unknown)}")
-    print("| Loss, MiB |", *(f"B = {batch} |" for batch in args.batches))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for the workers
+    print("| MiB of tensors (resident) |", *(f"B = {batch} |" for batch in args.batches))
     print("|---" * (1 + len(args.batches)) + "|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for losses in args.losses:
             figures = (pool.apply(added_mib, (losses.split("+"), batch, args.width)) for batch in args.batches)
-            print(f"| {losses} |", *(f"{figure:.0f} |" for figure in figures), flush=True)
+            print(f"| {losses} |", *(f"{tensors:.0f} ({resident:.0f}) |" for tensors, resident in figures), flush=True)
 
 
 if __name__ == "__main__":
