@@ -81,7 +81,7 @@ class _Pass:
         if not isinstance(module, nn.Module):
             # A plain function would hide its batch norms and its DDP wrapper.
             raise TypeError(f"an encoder must be a torch.nn.Module or a method of one, got {type(encoder).__name__}")
-        self.encoder, self.module = encoder, module
+        self.encoder, self.module = encoder, getattr(module, "_orig_mod", module)  # see DDP through torch.compile
         self.names = list(inputs) if isinstance(inputs, Mapping) else None
         if isinstance(inputs, Mapping):
             tensors = list(inputs.values())
@@ -91,6 +91,10 @@ class _Pass:
             raise TypeError("an encoder's inputs must be one or more tensors with a batch dimension")
         if len({len(tensor) for tensor in tensors}) > 1:
             raise ValueError(f"an encoder's inputs must have equally many rows, got {[len(t) for t in tensors]}")
+        if any(tensor.grad_fn is not None for tensor in tensors):
+            raise ValueError(
+                "an encoder's inputs must have no graph: move what made them into the encoder, or detach them"
+            )
         self.devices = {tensor.device for tensor in (*tensors, *module.parameters())}
         count = _agree_on_count(module, max(1, -(-len(tensors[0]) // micro_batch)))
         self.chunks = list(zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True))

@@ -139,6 +139,8 @@ def test_bad_arguments_are_named(views):
         cached_backward(torch.sum, [(nn.Flatten(0), first)], micro_batch=4)
     with pytest.raises(ValueError, match=r"0-dim tensor, got shape \(11, 4\)"):
         cached_backward(torch.abs, [(model, first)], micro_batch=4)
+    with pytest.raises(ValueError, match="must have no graph"):
+        cached_backward(torch.sum, [(model, first.clone().requires_grad_() * 2)], micro_batch=4)
     with pytest.raises(RuntimeError, match="no_grad"), torch.no_grad():
         cached_backward(torch.sum, [(model, first)], micro_batch=4)
 
@@ -163,7 +165,10 @@ def run_rank(rank, store, views):
                     wcl_fast.nt_xent_loss(*map(plain, views)).backward()
                     cached_backward(
                         lambda a, b: wcl_fast.nt_xent_loss(a, b, gather_distributed=True),
-                        [(parallel, view) for view in mine],
+                        [
+                            (torch.compile(parallel, backend="eager") if split == 11 else parallel, view)
+                            for view in mine
+                        ],
                         micro_batch=4,
                     )
                 assert len(reductions) == step

@@ -128,7 +128,7 @@ def test_stray_files_and_upper_case_change_nothing(folder):
     (folder / "train/dog/1.png").rename(folder / "train/dog/1.PNG")
     (folder / "train").rename(folder / "Train")
     actual = load_data(recipe, CPU)
-    assert actual.fingerprint() == expected.fingerprint()
+    assert all(actual.fingerprint(test=test) == expected.fingerprint(test=test) for test in (False, True))
     assert torch.equal(actual.train.images, expected.train.images)
     assert actual.train.labels.tolist() == [0] * 4 + [1] * 4
 
@@ -207,7 +207,7 @@ def test_fashion_mnist_reads_as_torchvision_reads_it(fashion_mnist, tmp_path):
         (raw / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
     ours, theirs = (read("fashion-mnist", root, download=False) for root in (fashion_mnist, raw.parents[1]))
     assert torch.equal(ours.train.images, theirs.train.images)
-    assert ours.fingerprint() == theirs.fingerprint()
+    assert all(ours.fingerprint(test=test) == theirs.fingerprint(test=test) for test in (False, True))
     (fashion_mnist / "t10k-labels-idx1-ubyte.gz").write_text("<html></html>")
     with pytest.raises(UserError, match=r"t10k-labels-idx1-ubyte\.gz is not an IDX file"):
         read("fashion-mnist", fashion_mnist)

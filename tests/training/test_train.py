@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import wcl_fast
 from wcl_train import __main__ as entry
 from wcl_train import augment, learner
-from wcl_train.data import read_data
+from wcl_train.data import load_data, read_data
 from wcl_train.errors import UserError
 from wcl_train.features import extract
 from wcl_train.learner import Learner
@@ -132,7 +132,7 @@ def test_pretrained_weights_go_in_and_the_encoder_comes_out_for_plain_torchvisio
     assert 0 < (model.conv1.weight - start["conv1.weight"]).abs().max() < 1e-3
 
     run, digits = RunFolder(tmp_path / "run"), read_data(load_recipe("digits")).test.sample(4)
-    network = run.networks(read_data(run.recipe()), CPU)[0]["main"]
+    network = run.networks(load_data(run.recipe(), World(CPU)), CPU)[0]["main"]
     plain = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(digits.images / 255)
     torch.testing.assert_close(extract(network, digits, load_recipe("digits")), model(plain), rtol=1e-4, atol=1e-4)
 

@@ -19,12 +19,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return 1
 
+    import torch
+
     from wcl_train.cli import run
 
     try:
         run(argv)
     except (UserError, OSError) as error:
         print(f"wcl: error: {error}", file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError as error:
+        advice = "--micro-batch N keeps the batch size, and sends only N images through the encoder at a time"
+        print(f"wcl: error: the GPU is out of memory. {advice}.\n{error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("wcl: interrupted. The same command continues from the last checkpoint.", file=sys.stderr)

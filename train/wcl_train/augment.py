@@ -58,8 +58,11 @@ def crop_and_rotate(x: Tensor, size: int, least_area: float | None, degrees: flo
     centre = (1 - extent) * torch.empty(n, 2, device=device).uniform_(-1, 1)
     angle = _uniform(x, -degrees, degrees).flatten().deg2rad()
     turn = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], -1).view(n, 2, 2) * extent[:, None]
-    grid = F.affine_grid(torch.cat([turn, centre[..., None]], -1), [n, 3, size, size], align_corners=False)
-    return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+    fine = max(1, min(x.shape[-2:]) // size)  # samples averaged along a pixel's side, so that shrinking does not alias
+    shape = [n, 3, fine * size, fine * size]
+    grid = F.affine_grid(torch.cat([turn, centre[..., None]], -1), shape, align_corners=False)
+    sampled = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+    return F.avg_pool2d(sampled, fine) if fine > 1 else sampled
 
 
 def jitter(x: Tensor, strength: float) -> Tensor:

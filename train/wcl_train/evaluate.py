@@ -14,7 +14,7 @@ from wcl_train.run_folder import FORMAT, RunFolder
 from wcl_train.storage import write_json
 
 PROBES = ("paper", "balanced")
-PROBE_KEYS = ("probe_optimizer", "probe_lr", "probe_epochs", "probe_standardize")
+PROBE_KEYS = ("test_split", "probe_optimizer", "probe_lr", "probe_epochs", "probe_standardize")
 
 
 def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, probe: str = "paper") -> dict[str, Any]:
@@ -47,22 +47,22 @@ def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, p
         "probe": probe,
         **scores[probe],
         "probes": scores,
-        "settings": probe_settings(recipe),
+        "settings": probe_settings(recipe, data),
     }
     write_json(run.results, results)
     return results
 
 
-def is_evaluated(run: RunFolder, recipe: Recipe) -> bool:
-    """Whether `results.json` is for the finished run and for this recipe's probe."""
+def is_evaluated(run: RunFolder, recipe: Recipe, data: Data) -> bool:
+    """Whether `results.json` is for the finished run, this recipe's probe and these test images."""
     if not run.results.exists():
         return False
     results = run.read(run.results, "finished", "settings")
-    return results["finished"] and results["settings"] == probe_settings(recipe)
+    return results["finished"] and results["settings"] == probe_settings(recipe, data)
 
 
-def probe_settings(recipe: Recipe) -> dict[str, Any]:
-    return {key: getattr(recipe, key) for key in PROBE_KEYS}
+def probe_settings(recipe: Recipe, data: Data) -> dict[str, Any]:
+    return {key: getattr(recipe, key) for key in PROBE_KEYS} | {"test_data": data.fingerprint(test=True)}
 
 
 def score(predictions: Tensor, data: Data) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Recipe:
     class_count: int = key(0, "number of classes the data must have; 0 accepts any", "[0, inf)")
     target: str = key("Attractive", "CelebA attribute to predict")
     attribute: str = key("Male", "CelebA attribute that splits each class into groups")
-    test_split: str = key("test", "split that the probe is scored on", ("test", "val"))
+    test_split: str = key("test", "split that the probe is scored on", ("test", "val"), free=True)
     download: bool = key(True, "let torchvision download a missing data set", free=True)
     check_images: bool = key(True, "decode every image file before training", free=True)
     # Augmentation

@@ -63,11 +63,11 @@ class RunFolder:
 
     def check_data(self, data: Data) -> None:
         if self.read(self.manifest, "data")["data"] != data.fingerprint():
-            raise UserError(f"{self.path} was trained on other data: the classes, labels or image counts differ")
+            raise UserError(f"{self.path} was trained on other data: the classes, labels or training images differ")
 
     def _started(self) -> bool:
         """An attempt that died before its first checkpoint leaves nothing to protect."""
-        return self.checkpoint.exists() or self.encoder.exists()
+        return self.checkpoint.exists() or self.encoder.exists() or self.results.exists()
 
     def recipe(self) -> Recipe:
         if not self.manifest.is_file():

@@ -47,7 +47,10 @@ def read_json(path: Path) -> Any:
 
 def write_tensors(path: Path, value: Any) -> None:
     with atomic(path) as file:
-        torch.save(value, file)
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:  # how PyTorch reports a write that fails inside a large tensor
+            raise UserError(f"{path} could not be written, and is unchanged. Is the disk full? ({error})") from error
 
 
 def read_tensors(path: Path) -> Any:

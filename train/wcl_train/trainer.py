@@ -105,7 +105,7 @@ def _save(run: RunFolder, learner: Learner, step: int) -> None:
 
 def _diverged(what: str, run: RunFolder) -> UserError:
     kept = f"The last good checkpoint is {run.checkpoint}" if run.checkpoint.exists() else "No checkpoint was written"
-    return UserError(f"{what}. {kept}. A lower --lr or --biased-lr, or --amp off, may help")
+    return UserError(f"{what}. {kept}. A lower --lr or --biased-lr, or --amp off, may help, in a new --out")
 
 
 def _say(world: World, message: str) -> None:

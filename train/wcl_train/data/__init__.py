@@ -10,7 +10,7 @@ from wcl_train.data.digits import read_digits
 from wcl_train.data.folders import read_folders
 from wcl_train.data.grouped import read_celeba, read_waterbirds
 from wcl_train.data.images import check_images, load_images
-from wcl_train.data.splits import Data, Split
+from wcl_train.data.splits import Data, Split, digest_files
 from wcl_train.data.standard import read_cifar, read_fashion_mnist, read_stl10
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
@@ -72,11 +72,10 @@ def load_data(recipe: Recipe, world: World) -> Data:
     def prepare(split: Split) -> Split:
         if isinstance(split.images, Tensor):
             return split
-        if small:
-            return replace(split, images=load_images(split.images, recipe.image_size))
-        if recipe.check_images:
+        images = load_images(split.images, recipe.image_size) if small else split.images
+        if recipe.check_images and not small:
             check_images(split.images[world.rank :: world.size])
-        return split
+        return replace(split, images=images, content=digest_files(split.images))
 
     train, test = prepare(data.train), prepare(data.test)
     val = test if data.val is data.test else data.val and prepare(data.val)

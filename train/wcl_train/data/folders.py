@@ -1,5 +1,6 @@
 """Class folders: the user's own, and ImageNet's."""
 
+import sys
 from pathlib import Path
 
 from wcl_train.data.locate import child, children, find
@@ -37,7 +38,11 @@ def read_folders(recipe: Recipe) -> Data:
         return _class_split(folder, names, complete=False)
 
     val = held_out(child(train.parent, "val", "valid", "validation"))
-    test = None if imagenet else held_out(child(train.parent, "test"))  # ImageNet's test/ has no labels
+    test_folder = None if imagenet else child(train.parent, "test")  # ImageNet's test/ has no labels
+    if val is not None and test_folder and not any(path.is_dir() for path in children(test_folder)):
+        print(f"{test_folder} has no class folders, so scores use the validation images", file=sys.stderr)
+        test_folder = None
+    test = held_out(test_folder)
     scored = val if test is None else test
     if scored is None:
         raise UserError(f"{train.parent} holds no val{'' if imagenet else ' or test'} folder beside train")

@@ -29,8 +29,10 @@ def open_image(path: Path, draft: int | None = None) -> Image.Image:
         raise UserError(f"{path} is missing") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} is not a readable image ({error})") from None
-    if upright.mode.startswith("I;16"):  # Pillow's conversion would clip nearly every pixel to white
-        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    if upright.mode.startswith("I"):  # 16 bits: Pillow's conversion would clip nearly every pixel to white
+        upright = Image.fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
+    if upright.has_transparency_data:  # the colour under a transparent pixel is arbitrary, and often black
+        upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
     return upright.convert("RGB")
 
 

@@ -13,6 +13,7 @@ class Split:
     images: Tensor | list[Path]  # uint8 [n, 1 or 3, height, width], or n files
     labels: Tensor  # int64 [n]
     groups: Tensor  # int64 [n]; the labels again where there is no attribute
+    content: bytes = b""  # a digest of some of the files, wherever they lie and whatever they are called
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -37,12 +38,20 @@ class Data:
     val: Split | None = None
     unlabelled: Split | None = None  # replaces `train` for the contrastive methods
 
-    def fingerprint(self) -> str:
-        """Identifies the classes, labels and groups, wherever the files lie."""
-        digest = hashlib.sha256(repr((self.class_names, self.group_names)).encode())
-        for split in (self.train, self.test):
-            digest.update(torch.stack([split.labels, split.groups]).numpy().tobytes())
+    def fingerprint(self, *, test: bool = False) -> str:
+        """Identifies the training or the test split by its classes, labels, groups and `content`."""
+        split = self.test if test else self.train
+        digest = hashlib.sha256(repr((self.class_names, self.group_names)).encode() + split.content)
+        digest.update(torch.stack([split.labels, split.groups]).numpy().tobytes())
         return digest.hexdigest()[:16]
+
+
+def digest_files(paths: list[Path]) -> bytes:
+    """Reads at most 64 files, evenly spaced."""
+    digest = hashlib.sha256()
+    for path in paths[:: -(-len(paths) // 64)]:
+        digest.update(path.read_bytes())
+    return digest.digest()
 
 
 def by_class(images: Tensor | list[Path], labels: Tensor | list[int]) -> Split:

@@ -45,7 +45,7 @@ def run_experiment(name: str, base: Recipe, seeds: Sequence[int], out: Path, wor
         run.check(recipe)  # a clash with an earlier grid shows now, not hours in
     for run, recipe in runs:
         train(recipe, grid.data, run.path, world)
-        if world.is_writer and not is_evaluated(run, recipe):
+        if world.is_writer and not is_evaluated(run, recipe, grid.data):
             evaluate(run, recipe, grid.data, world.device)
     if world.is_writer:
         _write_report(name, grid)

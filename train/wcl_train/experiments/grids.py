@@ -25,7 +25,7 @@ class Cell:
         return "-".join([self.changes["method"], *changed, f"seed{seed}"])
 
 
-UNTRAINED = Cell("Untrained", {"method": "simclr", "epochs": 0})
+UNTRAINED = Cell("Untrained", {"method": "simclr", "epochs": 0, "pretrained": False})
 DCL = Cell("DCL", {"method": "dcl"}, {"accuracy": 70.22, "worst_group_accuracy": 8.16})
 HCL = Cell("HCL", {"method": "hcl"}, {"accuracy": 66.08, "worst_group_accuracy": 20.41})
 WCL = Cell("WCL", {"method": "wcl"}, {"accuracy": 69.01, "worst_group_accuracy": 42.77})
@@ -33,7 +33,8 @@ SIMCLR = Cell("SimCLR", {"method": "simclr"})
 
 
 def methods(base: Recipe) -> list[Cell]:
-    return [SIMCLR, DCL, HCL, WCL, Cell("Constant weight", {"method": "constant-weight"}), UNTRAINED]
+    start = [Cell("Pretrained start", {"method": "simclr", "epochs": 0})] if base.pretrained else []
+    return [SIMCLR, DCL, HCL, WCL, Cell("Constant weight", {"method": "constant-weight"}), *start, UNTRAINED]
 
 
 def weights(base: Recipe) -> list[Cell]:

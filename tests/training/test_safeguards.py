@@ -1,0 +1,82 @@
+"""Mistakes that would give a wrong score, or a traceback, without a word of explanation."""
+
+import json
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from wcl_train.augment import crop_and_rotate
+from wcl_train.data.images import open_image
+from wcl_train.errors import UserError
+from wcl_train.experiments import grids
+from wcl_train.recipe_files import load_recipe
+from wcl_train.storage import write_tensors
+
+
+@pytest.fixture
+def train(wcl, folder, tmp_path):
+    command = ("train", "simclr-small", "--data", folder, "--batch-size", 4, "--epochs", 0, "--out", tmp_path / "run")
+    return lambda *more, **options: wcl(*command, *more, **options)
+
+
+def test_scores_protect_a_run_whose_weights_were_deleted(wcl, train, tmp_path):
+    train()
+    wcl("evaluate", tmp_path / "run")
+    for weights in (tmp_path / "run").glob("*.pt"):
+        weights.unlink()
+    assert "other settings" in train("--lr", 0.1, fails=True)
+
+
+def test_other_images_with_the_same_labels_are_other_data(train, folder):
+    train()
+    shutil.copy(folder / "val/cat/0.png", folder / "train/cat/1.png")
+    assert "trained on other data" in train(fails=True)
+
+
+def test_a_finished_run_is_scored_on_other_test_images(wcl, train, folder, tmp_path):
+    def count(*options):
+        wcl("evaluate", tmp_path / "run", *options)
+        return json.loads((tmp_path / "run/results.json").read_text())["groups"]["cat"]["count"]
+
+    train()
+    (folder / "test").mkdir()
+    shutil.copy(folder / "val/cat/0.png", folder / "test")
+    assert count() == 3  # a test folder without labels leaves the validation images
+    shutil.copytree(folder / "train", folder / "test", dirs_exist_ok=True)
+    assert (count(), count("--test-split", "val")) == (4, 3)
+
+
+def test_the_untrained_row_is_never_pretrained():
+    base = load_recipe("waterbirds", {})
+    starts = {cell.name: cell.recipe(base, 0).pretrained for cell in grids.methods(base)}
+    assert starts["Pretrained start"] and not starts["Untrained"]
+
+
+def test_a_write_that_fails_inside_a_tensor(tmp_path):
+    path = tmp_path / "checkpoint.pt"
+    path.write_bytes(b"before")
+    with mock.patch("torch.save", side_effect=RuntimeError("unexpected pos")), pytest.raises(UserError, match="full"):
+        write_tensors(path, {})
+    assert path.read_bytes() == b"before"
+
+
+def test_running_out_of_gpu_memory_points_to_micro_batches(train):
+    with mock.patch("wcl_train.trainer.train", side_effect=torch.OutOfMemoryError("tried to allocate")):
+        assert "--micro-batch" in train(fails=True)
+
+
+def test_deep_and_transparent_images_keep_their_picture(tmp_path):
+    (tmp_path / "deep.pgm").write_bytes(b"P5 2 1 65535 " + np.array([0x1000, 0x8000], ">u2").tobytes())
+    Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)).save(tmp_path / "drawing.png")
+    assert np.asarray(open_image(tmp_path / "deep.pgm"))[0, :, 0].tolist() == [0x10, 0x80]
+    assert np.asarray(open_image(tmp_path / "drawing.png"))[0, :, 0].tolist() == [0, 255]
+
+
+def test_shrinking_averages_pixels():
+    noise = torch.rand(2, 3, 96, 96)
+    expected = torch.nn.functional.avg_pool2d(noise, 3)
+    torch.testing.assert_close(crop_and_rotate(noise, 32, None, 0), expected, atol=1e-4, rtol=0)
