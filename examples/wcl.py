@@ -8,7 +8,8 @@ from wcl_fast import BiasAmplifyingLoss, WCLLoss
 torch.manual_seed(0)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 main, biased = (nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, width)).to(device) for width in (64, 16))
-optimizer = torch.optim.Adam([{"params": main.parameters()}, {"params": biased.parameters(), "lr": 1e-2}], 3e-3)
+optimizer = torch.optim.Adam(main.parameters(), 3e-3)
+optimizer.add_param_group({"params": biased.parameters(), "lr": 1e-2})
 wcl, amplify = WCLLoss(temperature=0.5, tau_plus=0.1), BiasAmplifyingLoss(tau_plus=0.1)
 
 for step in range(61):
