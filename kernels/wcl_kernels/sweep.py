@@ -100,7 +100,7 @@ def no_result(outputs: int, merge: Merge, *shape: int, like: Tensor, dtype: torc
     """[outputs, *shape] partial results that cover no pair."""
     empty = like.new_zeros(outputs, *shape, dtype=dtype)
     if merge != "add":
-        empty[outputs // 2 :] = NO_PEAK
+        empty[outputs // 2 :].fill_(NO_PEAK)  # assigning would make a tensor on the host
     return empty
 
 
