@@ -20,6 +20,7 @@ from wcl_kernels.blocks import (
     load_anchors,
     load_scalars,
     load_stats,
+    load_stats_in_pairs,
     needs_mask,
     split_halves,
     tile_dots,
@@ -94,7 +95,10 @@ def _backward(
         if column_stats is None:
             own, common = COEFFICIENTS(pair, own_stats, k, BOUNDED)
         else:
-            other_stats = load_stats(column_stats, column_stats_stride, columns, STATS, 0)
+            if BLOCK_N == 128 and not STREAMED:
+                other_stats = load_stats_in_pairs(column_stats, column_stats_stride, columns, STATS)
+            else:
+                other_stats = load_stats(column_stats, column_stats_stride, columns, STATS, 0)
             own, common = COEFFICIENTS(pair, other_stats, k, BOUNDED)
             if row_stats is not None:
                 own = own + COEFFICIENTS(pair, own_stats, k, BOUNDED)[0]
