@@ -34,8 +34,10 @@ def _append(path: str, task: Task, **outcome: object) -> None:
 
 def work(order: Path) -> None:
     """A worker: run the tasks that `order` lists, and leave in it those not yet finished."""
-    from bench import qualify_steps
+    from bench import interpreter, qualify_steps
 
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        interpreter.allow_runtime_loop_bounds()
     records, tasks = json.loads(order.read_text())
     while tasks:
         task, failed = tasks.pop(0), False

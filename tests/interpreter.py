@@ -7,6 +7,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from bench.interpreter import allow_runtime_loop_bounds
+
 Builder = interpreter.InterpreterBuilder
 
 
@@ -28,6 +30,7 @@ class Launch:
 
 
 def install():
+    allow_runtime_loop_bounds()
     launch = Launch()
     # Triton works out whether each integer operation overflows, but looks at the answer only when debugging.
     builder = interpreter.interpreter_builder
@@ -74,11 +77,6 @@ def install():
     def multiply_with_blas(original, self, a, b, *rest):
         a, b = (interpreter.TensorHandle(x.data.astype(np.float32), tl.float32) for x in (a, b))
         return original(self, a, b, *rest)
-
-    @wrap(interpreter, "_patch_lang_tensor")
-    def allow_runtime_loop_bounds(original, tensor, scope):  # Triton 3.6 with numpy 2.4
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     @wrap(interpreter, "_patch_lang")
     def patch_once_per_launch(original, function):  # it is otherwise repeated for every device function call
