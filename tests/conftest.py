@@ -8,7 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if os.environ.get("TRITON_INTERPRET") == "1":
-    from tests import interpreter
+    from tests.support import interpreter
 
     interpreter.install()
 
@@ -28,8 +28,11 @@ def backend(request):
 
 
 @pytest.fixture(autouse=True)
-def poisoned_buffers(request):
-    """On a CPU, the library's tests fill fresh buffers with NaN, so that a read of unwritten memory shows."""
-    torch.use_deterministic_algorithms(DEVICE == "cpu" and request.path.parent.name == "tests")
+def poisoned_buffers():
+    """On a CPU, fresh buffers are filled with NaN, so that a read of unwritten memory shows.
+
+    Every test gets this unless its folder's `conftest.py` overrides the fixture.
+    """
+    torch.use_deterministic_algorithms(DEVICE == "cpu")
     yield
     torch.use_deterministic_algorithms(False)

@@ -20,6 +20,11 @@ WNIDS = ["n02869837", "n01749939", "n02488291"]
 
 
 @pytest.fixture(autouse=True)
+def poisoned_buffers():
+    """The trainer runs as it does for users, and as it does in the subprocesses that it is compared with."""
+
+
+@pytest.fixture(autouse=True)
 def one_thread():
     """Bitwise comparisons with subprocesses need the same thread count on both sides."""
     before = torch.get_num_threads()

@@ -9,7 +9,7 @@ import torch
 
 from bench.cases import CASES
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WITH_TEMPERATURE = [name for name, case in CASES.items() if case.scale]
 
