@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,6 @@ import triton
 
 from bench.cases import CASES
 from bench.compiler import CHIPS, Kernel, Launch, compiling
-from wcl_fast.engine import ops
 from wcl_kernels import tiles
 
 WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the width is not compiled in
@@ -60,17 +58,10 @@ def launches_of(scenario: Scenario, arch: int, rows: int = 20) -> list[Launch]:
             stack.enter_context(_second_of_two_ranks())
         temperature = torch.tensor(t, requires_grad=True) if scenario.temperature == "learnt" else t
         options = {"backend": "triton", "precision": scenario.precision, "gather_distributed": sharded}
-        stack.enter_context(_harmless_indices())
-        case(inputs, temperature, **options).backward()
+        result = case(inputs, temperature, **options)
+        if result.requires_grad:
+            result.backward()
     return launches
-
-
-@contextlib.contextmanager
-def _harmless_indices() -> Iterator[None]:
-    """Results that no kernel wrote must not be used as row indices, so semi-hard mining reads row 0."""
-    take_rows = ops.take_rows
-    with mock.patch.object(ops, "take_rows", lambda x, index: take_rows(x, index * 0)):
-        yield
 
 
 def faults(kernel: Kernel, precision: str) -> list[str]:

@@ -1,15 +1,17 @@
-"""The case table: one row for each loss and variant. Tests, benchmarks and the audit all read it."""
+"""The case table: one row for each loss, variant and form. Tests, benchmarks and the audit all read it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import wcl_fast
+from wcl_fast import op
 
-VIEWS, TOWERS = ("z1", "z2"), ("image", "text")
+VIEWS, TOWERS, RETRIEVAL = ("z1", "z2"), ("image", "text"), ("query", "key")
+STACKED = 3  # negatives for each query, or views of each sample, where an input is 3-D
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,14 @@ class Case:
     scale: str | None = "temperature"  # the keyword that sets the temperature
     anchors_per_row: int = 2
     jumps: bool = False  # the gradient is discontinuous in the cosines of ordinary inputs
+    per_batch: tuple[str, ...] = ()  # keywords that are tensors; the parts of `guide` are guide_0, guide_1 and so on
+    stacked: str | None = None  # the input that is 3-D
 
     @property
     def trained(self) -> tuple[str, ...]:
         """The inputs that receive a gradient."""
+        if self.function == "positive_rank":
+            return ()
         return self.inputs[:2] if self.function == "wcl_loss" else tuple(n for n in self.inputs if n != "labels")
 
     def keywords(self, temperature: float | Tensor | None = None) -> dict[str, Any]:
@@ -35,13 +41,24 @@ class Case:
         return {**self.options, self.scale: temperature if self.scale == "temperature" else 1 / temperature}
 
     def __call__(self, inputs: Mapping[str, Any], temperature: float | Tensor | None = None, **options: Any) -> Tensor:
-        return getattr(wcl_fast, self.function)(**inputs, **self.keywords(temperature) | options)
+        keywords = {name: x for name, x in inputs.items() if not name.startswith("guide_")}
+        if guide := [x for name, x in inputs.items() if name.startswith("guide_")]:
+            keywords["guide"] = guide
+        if self.function == "positive_rank":
+            options = {name: value for name, value in options.items() if name != "precision"}
+        return getattr(wcl_fast, self.function)(**self.keywords(temperature) | keywords | options)
+
+    def learnt_scalars(self, device: str | torch.device = "cpu") -> dict[str, Tensor]:
+        """Further inputs: the scale and the bias as tensors with gradients, for the losses in which people learn them."""
+        names = [name for name in self.options if name.startswith("logit_")]
+        return {name: torch.tensor(self.options[name], device=device, requires_grad=True) for name in names}
 
     def pairs(self, batch: int) -> int:
         """Entries of the matrix of cosines."""
-        if self.inputs[0] in ("z1", "b1"):
-            return 4 * batch**2
-        return batch * (batch + (queue_size(batch) if "negatives" in self.inputs else 0))
+        if self.inputs[0] in ("z1", "b1", "embeddings"):
+            return (self.anchors_per_row * batch) ** 2
+        keys = batch if self.options.get("in_batch", True) else 0
+        return batch * (keys + (STACKED if self.stacked else queue_size(batch) if "negatives" in self.inputs else 0))
 
     def make(
         self,
@@ -65,7 +82,7 @@ class Case:
 
         made: dict[str, Tensor] = {}
         for n, name in enumerate(self.inputs):
-            rows = queue_size(batch) if name == "negatives" else batch
+            rows = STACKED * batch if name == self.stacked else queue_size(batch) if name == "negatives" else batch
             if name == "labels":
                 made[name] = draw(max(2, batch // 3), rows) * 7 - 5
                 continue
@@ -73,19 +90,39 @@ class Case:
             if n % 2 == 0:
                 sample = normal(5, size)[draw(5, rows)] + 0.4 * normal(rows, size) if clustered else 0
             x = (sample + (0.4 if clustered else 1) * normal(rows, size)) * normal(rows, 1).mul(0.5).exp()
+            if not self.options.get("normalize", True):
+                x /= 2 * size**0.5  # dot products about as large as cosines
+            x = x.view(batch, STACKED, size) if name == self.stacked else x
             made[name] = x.to(dtype).requires_grad_(name in self.trained)
-        return made
+
+        candidates = batch + (queue_size(batch) if "negatives" in self.inputs and not self.stacked else 0)
+        makers = {
+            "mask": lambda: (draw(8, batch) > 0) | (torch.arange(batch, device=device) < 2),
+            "ids": lambda: draw(max(2, batch), candidates) + 2**60,
+            "candidate_weight": lambda: draw(5, candidates) / 2,
+            "beta": lambda: torch.ones((), device=device),
+            "guide": lambda: normal(batch, biased_width or width).to(dtype),
+        }
+        return made | {name: makers[name.rstrip("_012")]() for name in self.per_batch}
 
 
 def queue_size(batch: int) -> int:
     return batch + 3
 
 
+def hardness(pair: Any) -> Any:
+    return op.exp(2.0 * pair.cos)
+
+
+def doubted_by_the_guide(pair: Any) -> Any:
+    return op.sigmoid(10.0 * (pair.guide_positive - pair.guide_cos))
+
+
 _WCL = ("z1", "z2", "b1", "b2")
 _SEMI_HARD = {"mining": "semi_hard"}
 _SIGLIP = {"logit_scale": 10.0, "logit_bias": -10.0}
 
-CASES = {
+PLAIN = {
     case.name: case
     for case in (
         Case("wcl", "wcl_loss", "WCLLoss", _WCL),
@@ -99,10 +136,39 @@ CASES = {
         Case("logistic-semi-hard", "nt_logistic_loss", "NTLogisticLoss", VIEWS, _SEMI_HARD, jumps=True),
         Case("triplet", "margin_triplet_loss", "MarginTripletLoss", VIEWS, scale=None, jumps=True),
         Case("triplet-semi-hard", "margin_triplet_loss", "MarginTripletLoss", VIEWS, _SEMI_HARD, None, jumps=True),
-        Case("info-nce", "info_nce_loss", "InfoNCELoss", ("query", "key"), anchors_per_row=1),
-        Case("info-nce-queue", "info_nce_loss", "InfoNCELoss", ("query", "key", "negatives"), anchors_per_row=1),
+        Case("info-nce", "info_nce_loss", "InfoNCELoss", RETRIEVAL, anchors_per_row=1),
+        Case("info-nce-queue", "info_nce_loss", "InfoNCELoss", (*RETRIEVAL, "negatives"), anchors_per_row=1),
         Case("clip", "clip_loss", "ClipLoss", TOWERS, {"logit_scale": 1 / 0.07}, "logit_scale"),
         Case("siglip", "siglip_loss", "SigLipLoss", TOWERS, _SIGLIP, "logit_scale", anchors_per_row=1),
         Case("supcon", "supcon_loss", "SupConLoss", ("embeddings", "labels"), anchors_per_row=1),
     )
 }
+
+
+def _form(name: str, of: str, options: Mapping[str, Any] | None = None, **changes: Any) -> Case:
+    return replace(PLAIN[of], name=name, options={**PLAIN[of].options, **(options or {})}, **changes)
+
+
+# The same losses with weights of the user's own, or in another form.
+FORMS = {
+    case.name: case
+    for case in (
+        _form("wcl-weighted", "wcl", per_batch=("mask", "ids", "candidate_weight")),
+        _form("bias-mask", "bias", per_batch=("mask",)),
+        _form("nt-xent-mask", "nt-xent", per_batch=("mask",)),
+        _form("nt-xent-ids", "nt-xent", per_batch=("ids",)),
+        _form("nt-xent-weighted", "nt-xent", per_batch=("candidate_weight",)),
+        _form("nt-xent-hardness", "nt-xent", {"pair_weight": hardness}),
+        _form("hcl-schedule", "hcl", per_batch=("beta",)),
+        _form("info-nce-guided", "info-nce", {"pair_weight": doubted_by_the_guide}, per_batch=("guide_0", "guide_1")),
+        _form("info-nce-moco", "info-nce-queue", {"in_batch": False}),
+        _form("info-nce-own", "info-nce-queue", stacked="negatives"),
+        _form("clip-dot", "clip", {"normalize": False}),
+        _form("clip-same-id", "clip", {"same_id": "positive"}, per_batch=("ids",)),
+        _form("siglip-same-id", "siglip", {"same_id": "positive"}, per_batch=("ids",)),
+        _form("supcon-views", "supcon", inputs=("embeddings",), stacked="embeddings", anchors_per_row=STACKED),
+    )
+}
+RANK = Case("rank", "positive_rank", "", ("x1", "x2"), scale=None, anchors_per_row=1)  # it has no gradient
+
+CASES = PLAIN | FORMS | {RANK.name: RANK}

@@ -48,7 +48,7 @@ class Kernel:
     tensor_columns: int
     warnings: tuple[str, ...]
     tensor_cores: bool
-    atomics: bool
+    atomics: bool  # other than the one on an integer that elects the last block of a kernel which is no sweep
     instructions: float
     mufu: float
     flops: float
@@ -91,14 +91,16 @@ def _describe(compiled: Any, log: str, listing: str, arguments: dict[str, Any], 
     warps = compiled.metadata.num_warps
     shape, instructions, mufu, flops, tensor_cores = "", 0.0, 0.0, 0.0, False
     if "BLOCK_M" in arguments:
-        rows, columns, span, streamed = (arguments[name] for name in ("BLOCK_M", "BLOCK_N", "SPAN", "STREAMED"))
+        rows, columns, pairs = arguments["BLOCK_M"], arguments["BLOCK_N"], arguments["VARIANT"].pairs
+        span, streamed, pulls = pairs.depth, pairs.streamed, "backward" in compiled.name and not pairs.streamed
         shape = f"{rows}x{columns}{f'x{span}' if streamed else ''} w{warps} s{compiled.metadata.num_stages}"
         counts = sass.per_tile(listing, arguments["width"] // span)
         visited = 0.5 if arguments.get("TRIANGLE") else 1
         per_pair = visited * 32 * warps / (rows * columns)
         instructions, mufu = counts.total() * per_pair, counts["MUFU"] * per_pair
-        widths = arguments["width"] * (2 if "out" in arguments and not streamed else 1) + arguments["biased_width"]
-        flops, tensor_cores = visited * 2 * widths * (3 if arguments["EXACT"] else 1), bool(counts)
+        widths = arguments["width"] * (2 if pulls else 1) + arguments["guide_width"]
+        flops, tensor_cores = visited * 2 * widths * (3 if pairs.exact else 1), bool(counts)
+    atomics = re.findall(r"\b(?:atom|red)\.\S+", compiled.asm["ptx"])
     return Kernel(
         name=compiled.name,
         arch=arch,
@@ -109,7 +111,7 @@ def _describe(compiled: Any, log: str, listing: str, arguments: dict[str, Any], 
         tensor_columns=getattr(compiled.metadata, "tmem_size", 0) or 0,
         warnings=tuple(line for line in log.splitlines() if re.search(r"warning|\(C\d+\)|Performance", line)),
         tensor_cores=tensor_cores,
-        atomics=any(i.opcode in ("ATOM", "ATOMG", "RED", "REDG") for i in sass.parse(listing)),
+        atomics=len(atomics) > (0 if shape else 1) or any("f32" in each or "f16" in each for each in atomics),
         instructions=instructions,
         mufu=mufu,
         flops=flops,
@@ -146,14 +148,14 @@ def compiling(arch: int) -> Iterator[list[Launch]]:
     launches: list[Launch] = []
     run = JITFunction.run
 
-    def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+    def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+        """Like the interpreter, it returns no kernel that a later launch could call directly."""
         with contextlib.redirect_stdout(io.StringIO()) as log:
             compiled = run(function, *args, grid=grid, warmup=True, **keywords)
-        key = (compiled.hash, (keywords.get("width"), keywords.get("biased_width")))
+        key = (compiled.hash, (keywords.get("width"), keywords.get("guide_width")))
         if key not in _described:
             _described[key] = _describe(compiled, *_reports(compiled, log.getvalue()), keywords, arch)
         launches.append(Launch(compiled.hash, _described[key]))
-        return compiled
 
     with (
         mock.patch.object(driver, "_active", _Driver(arch)),

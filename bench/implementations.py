@@ -43,7 +43,7 @@ def build(name: str, case: Case, device: str) -> Loss:
         return functools.partial(case, backend=name)
     if name in PEERS:
         return _peer(name, case, device)
-    formula = functools.partial(getattr(formulas, case.function), **case.options)
+    formula = functools.partial(getattr(formulas, case.function), **case.options)  # an input replaces an option
     if name == "masked_select":
         return lambda inputs: formula(**inputs, select=True)
     if name == "compiled":

@@ -1,5 +1,6 @@
 """Measuring a fast back end's error against the dense reference in float64. Tests and qualification share it."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import wcl_fast
 from bench.cases import Case
@@ -14,15 +16,21 @@ from bench.cases import Case
 DEBIASED = ("wcl_loss", "debiased_loss", "hard_negative_loss")
 
 
+LEAST_CLEAR = 0.25  # the share of anchors that must be clear, or the table would say little about the inputs
+OVER_DENSE = 2.0  # by how much an error over all anchors may exceed the dense formula's, besides the table's limit
+
+
 class Errors(NamedTuple):
-    loss: float
+    loss: float  # of the sum over the anchors
+    anchor: float  # of the worst anchor's loss, relative to that loss or to the mean one, whichever is larger
     gradient: float
 
 
 def tolerance(precision: str, temperature: float) -> Errors:
     """The accuracy table: one column for t ≥ 0.07, and one for t down to 0.01."""
-    table = {"exact": ((2e-5, 2e-5), (2e-4, 2e-4)), "fast": ((1e-4, 1e-3), (1e-3, 1e-2))}
-    return Errors(*table[precision][temperature < 0.07])
+    if precision == "exact":
+        return Errors(2e-5, 2e-5, 2e-5) if temperature >= 0.07 else Errors(2e-4, 2e-4, 2e-4)
+    return Errors(1e-4, 2e-3, 1e-3) if temperature >= 0.07 else Errors(1e-3, 1e-2, 1e-2)
 
 
 def relative(found: Tensor, expected: Tensor, least: float = 1e-30) -> float:
@@ -57,6 +65,14 @@ def _views(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     return z, (z * z.roll(len(z) // 2, 0)).sum(1)
 
 
+def _copies_as_negatives(inputs: Mapping[str, Tensor]) -> Tensor:
+    """For two views: how often each candidate counts for each anchor."""
+    z1 = inputs["z1"]
+    ids = inputs.get("ids", torch.arange(len(z1), device=z1.device)).repeat(2)
+    weights = inputs.get("candidate_weight", z1.new_ones(len(z1))).double() * inputs.get("mask", 1)
+    return (ids[:, None] != ids) * weights.repeat(2)
+
+
 @torch.no_grad()
 def _sides_of_clamp(
     case: Case, inputs: Mapping[str, Tensor], t: float, options: Mapping[str, Any]
@@ -68,9 +84,13 @@ def _sides_of_clamp(
     """
     positive, tau = _views(inputs)[1], _settings(case, options)["tau_plus"]
     plain = {**options, "tau_plus": 0.0, "backend": "reference", "reduction": "none"}
-    whole, n = case(copies(inputs, torch.float64), t, **plain).expm1(), len(positive) - 2
+    whole, n = case(copies(inputs, torch.float64), t, **plain).expm1(), _copies_as_negatives(inputs).sum(1)
     ratio, floor = (whole - tau * n) / (1 - tau), n * ((-1 - positive) / t).exp()
     return ratio < floor - 0.02 * whole, (ratio >= floor + 0.02 * whole) & (1 + ratio >= (1 + whole) / 2)
+
+
+def clamped_share(case: Case, inputs: Mapping[str, Tensor], t: float) -> float:
+    return float(_sides_of_clamp(case, inputs, t, {})[0].float().mean())
 
 
 def clear_anchors(case: Case, inputs: Mapping[str, Tensor], t: float, precision: str, **options: Any) -> Tensor:
@@ -92,28 +112,76 @@ def clear_anchors(case: Case, inputs: Mapping[str, Tensor], t: float, precision:
     return clear
 
 
+def errors_between(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], anchors: Tensor | slice) -> Errors:
+    """Of two results of `evaluate`, with the losses of the given anchors."""
+    ours, true = found[0][anchors].double(), expected[0][anchors]
+    sizes = true.abs().clamp_min(true.abs().mean()).clamp_min(1e-30)
+    return Errors(
+        relative(ours.sum(), true.sum()), float(((ours - true).abs() / sizes).max()), relative(found[1], expected[1])
+    )
+
+
+def _upstream(anchors: Tensor) -> Tensor:
+    return torch.randn(len(anchors), generator=torch.Generator().manual_seed(0)).to(anchors.device) * anchors
+
+
 def measure(case: Case, inputs: Mapping[str, Tensor], t: float, backend: str, precision: str, **options: Any) -> Errors:
-    """Errors of the summed loss, and of the gradient under a random upstream gradient, over the clear anchors."""
+    """Errors over the clear anchors, with the gradient under a random upstream gradient."""
     clear = clear_anchors(case, inputs, t, precision, **options)
-    if not clear.any():
-        raise ValueError(f"no anchor of these {case.name} inputs is clear of the gradient's jumps")
-    upstream = torch.randn(len(clear), generator=torch.Generator().manual_seed(0)).to(clear.device) * clear
+    if clear.float().mean() < LEAST_CLEAR:
+        raise ValueError(f"only {int(clear.sum())} of {len(clear)} anchors of these {case.name} inputs are clear")
+    expected = evaluate(case, copies(inputs, torch.float64), t, _upstream(clear), backend="reference", **options)
+    found = evaluate(case, inputs, t, _upstream(clear), backend=backend, precision=precision, **options)
+    return errors_between(found, expected, clear)
+
+
+def measure_unfiltered(
+    case: Case, inputs: Mapping[str, Tensor], t: float, backend: str, precision: str, **options: Any
+) -> tuple[Errors, Errors]:
+    """Errors over all anchors: ours, and the dense formula's with products in float32 or, for "fast", float16."""
+    first = inputs[case.inputs[0]]
+    upstream = _upstream(torch.ones(case.anchors_per_row * len(first), device=first.device))
     expected = evaluate(case, copies(inputs, torch.float64), t, upstream, backend="reference", **options)
     found = evaluate(case, inputs, t, upstream, backend=backend, precision=precision, **options)
-    return Errors(relative(found[0][clear].sum(), expected[0][clear].sum()), relative(found[1], expected[1]))
+    with _HalfProducts() if precision == "fast" else contextlib.nullcontext():
+        dense = evaluate(case, copies(inputs, torch.float32), t, upstream, backend="reference", **options)
+    return errors_between(found, expected, slice(None)), errors_between(dense, expected, slice(None))
+
+
+class _HalfProducts(TorchFunctionMode):
+    """Rounds the operands and the result of each matrix product to float16, as autocast does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def rounded(x: Tensor) -> Tensor:
+            return x + (x.half().float() - x).detach()
+
+        return rounded(func(*map(rounded, args))) if func is Tensor.matmul else func(*args, **kwargs or {})
+
+
+def _limits(case: Case, inputs: Mapping[str, Tensor], t: float, precision: str) -> Errors:
+    first, limits = inputs[case.inputs[0]], tolerance(precision, t)
+    rounding = torch.finfo(first.dtype).eps / 2 if first.element_size() == 2 else 0  # of the gradient itself
+    return limits._replace(gradient=limits.gradient + rounding)
+
+
+def hold(errors: Errors, limits: Errors, what: str) -> Errors:
+    if not all(error <= limit for error, limit in zip(errors, limits, strict=True)):
+        raise AssertionError(f"{what}: {errors} exceeds {limits}")
+    return errors
 
 
 def check(case: Case, inputs: Mapping[str, Tensor], t: float, backend: str, precision: str, **options: Any) -> Errors:
-    """`measure`, and raise AssertionError unless the accuracy table holds.
+    """`measure`, and raise AssertionError unless the accuracy table holds."""
+    errors = measure(case, inputs, t, backend, precision, **options)
+    return hold(errors, _limits(case, inputs, t, precision), f"{case.name} {precision} at t = {t}")
 
-    A clamped anchor sends nothing through the backward sweep. So where nearly every clear anchor is
-    clamped, as on tight clusters at a low temperature, the loss is checked with τ⁺ = 0 instead.
-    """
-    if case.function in DEBIASED and _sides_of_clamp(case, inputs, t, options)[1].float().mean() < 0.1:
-        options |= {"tau_plus": 0.0}
-    errors, limits = measure(case, inputs, t, backend, precision, **options), tolerance(precision, t)
-    first = inputs[case.inputs[0]]
-    rounding = torch.finfo(first.dtype).eps / 2 if first.element_size() == 2 else 0  # of the gradient itself
-    if not (errors.loss <= limits.loss and errors.gradient <= limits.gradient + rounding):
-        raise AssertionError(f"{case.name} {tuple(first.shape)} {precision} at t = {t}: {errors} exceeds {limits}")
-    return errors
+
+def check_unfiltered(
+    case: Case, inputs: Mapping[str, Tensor], t: float, backend: str, precision: str, **options: Any
+) -> Errors:
+    """`measure_unfiltered`, and raise AssertionError if ours is worse than the table and the dense formula explain."""
+    ours, dense = measure_unfiltered(case, inputs, t, backend, precision, **options)
+    limits = Errors(
+        *(limit + OVER_DENSE * error for limit, error in zip(_limits(case, inputs, t, precision), dense, strict=True))
+    )
+    return hold(ours, limits, f"{case.name} {precision} at t = {t}, all anchors")

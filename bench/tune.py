@@ -15,8 +15,10 @@ from unittest import mock
 from bench import audit
 from bench.cases import CASES
 from bench.compiler import CHIPS
-from wcl_kernels import launch, tiles
-from wcl_kernels.sweep import Sweep
+from wcl_kernels import tiles
+from wcl_kernels.maths import Pass
+from wcl_kernels.problem import Sweep
+from wcl_kernels.shapes import Shapes
 from wcl_kernels.tiles import Tile
 
 TABLE = Path(tiles.__file__).with_name("tiles.json")
@@ -73,14 +75,14 @@ def candidates(arch: int, key: str) -> list[Tile]:
 def recording_keys() -> Iterator[dict[str, list[str]]]:
     """Maps the name of each sweep that is launched to its table keys."""
     found: dict[str, list[str]] = {}
-    arguments = launch.arguments
+    kernel_name = Shapes.kernel_name
 
-    def record(sweep: Sweep, tile: Tile, direction: str, column_stats: bool) -> dict[str, object]:
-        made = arguments(sweep, tile, direction, column_stats)
-        found[made["NAME"]] = launch.tile_keys(sweep, direction)
-        return made
+    def record(shapes: Shapes, direction: str, sweep_pass: Pass, sweep: Sweep) -> str:
+        name = kernel_name(shapes, direction, sweep_pass, sweep)
+        found[name] = shapes.tile_keys(direction, sweep_pass, sweep)
+        return name
 
-    with mock.patch.object(launch, "arguments", record):
+    with tiles.tuned(), mock.patch.object(Shapes, "kernel_name", record):  # a new tuning has no plans yet
         yield found
 
 
@@ -110,7 +112,8 @@ def fit(arch: int, start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario
             for name, found in failing.items():
                 specific, *_, general = keys[name]
                 options, current = candidates(arch, general), next(table[key] for key in keys[name] if key in table)
-                later = options[options.index(current) + 1 :] if current in options else options
+                smaller = [tile for tile in options if tile.rows * tile.columns < current.rows * current.columns]
+                later = options[options.index(current) + 1 :] if current in options else smaller
                 if kernels[name].fits:  # fewer stages free shared memory, but no registers
                     later = [tile for tile in later if tile[:4] != current[:4]]
                 if not later:

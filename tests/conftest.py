@@ -12,12 +12,23 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
     interpreter.install()
 
-from bench.cases import CASES
+from bench.cases import CASES, FORMS, PLAIN
 from tests.support import DEVICE
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=PLAIN)
 def case(request):
+    """Each loss, without weights of the user's own."""
+    return CASES[request.param]
+
+
+@pytest.fixture(params=FORMS)
+def form(request):
+    return CASES[request.param]
+
+
+@pytest.fixture(params=PLAIN | FORMS)
+def any_case(request):
     return CASES[request.param]
 
 

@@ -1,8 +1,27 @@
-"""Fused contrastive losses for PyTorch, in memory linear in the batch size."""
+"""Fused contrastive losses for PyTorch, in memory linear in the batch size.
 
+Every loss takes these keywords, and its module takes them in its constructor:
+
+    reduction: "mean" (the default), "sum", or "none" for a loss per anchor.
+    backend: "auto" (the default), "triton", "torch" (any device), or "reference" (dense, in quadratic memory).
+    precision: "auto" (the default), "fast" (float16 products) or "exact" (float32 grade).
+    gather_distributed, process_group: Draw the negatives from every rank of a process group.
+    even_batches: A promise that all those ranks make the same call with equally many rows, so that none waits.
+
+These have an entry for each sample, which holds for both its views or towers. They get no gradient, and a module
+takes them in `forward`:
+
+    mask: Booleans. A False row is padding: the result is that of the batch without it, whatever it holds.
+    ids: Integers. Samples with one id are not each other's negatives.
+    candidate_weight: Numbers of at least 0. As a negative, the sample counts as that many copies.
+"""
+
+from wcl_fast import op
 from wcl_fast.caching import cached_backward
 from wcl_fast.clip_modules import ClipLoss, SigLipLoss
-from wcl_fast.losses.pairwise import bias_amplifying_loss, margin_triplet_loss, nt_logistic_loss
+from wcl_fast.losses.bias_amplifying import bias_amplifying_loss
+from wcl_fast.losses.mined import margin_triplet_loss, nt_logistic_loss
+from wcl_fast.losses.rank import positive_rank
 from wcl_fast.losses.softmax import debiased_loss, hard_negative_loss, nt_xent_loss, wcl_loss
 from wcl_fast.losses.supervised import supcon_loss
 from wcl_fast.losses.towers import clip_loss, info_nce_loss, siglip_loss
@@ -18,6 +37,8 @@ from wcl_fast.modules import (
     WCLLoss,
 )
 from wcl_fast.weights import wcl_weights
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BiasAmplifyingLoss",
@@ -40,6 +61,8 @@ __all__ = [
     "margin_triplet_loss",
     "nt_logistic_loss",
     "nt_xent_loss",
+    "op",
+    "positive_rank",
     "siglip_loss",
     "supcon_loss",
     "wcl_loss",

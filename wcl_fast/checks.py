@@ -2,26 +2,31 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from wcl_kernels.problem import Inputs, Scalar
+
 MAX_WIDTH = 4096
-MAX_ROWS = 2**24  # row indices and label ids travel through the sweeps as float32
+MAX_ROWS = 2**23  # the indices and counts of twice as many anchors travel through the sweeps as float32
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+EMBEDDINGS = ("first", "second", "negatives", "guide_first", "guide_second", "guide_negatives")  # fields of `Inputs`
 
-Scalar = float | Tensor
 
-
-def choice(name: str, value: object, allowed: Sequence[str]) -> None:
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+    return value
 
 
-def flag(name: str, value: object) -> None:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
 
 
 def _real(name: str, value: object, allowed: str) -> float:
@@ -46,58 +51,148 @@ def above(name: str, value: object, low: float = 0, kind: str = "a real number")
     return number
 
 
-def scalar(name: str, value: Scalar, *, positive: bool = True) -> Scalar:
-    """Check a number that may be learnt. A tensor's value is read only where that cannot stall a device."""
-    if not isinstance(value, Tensor):
-        return above(name, value, 0 if positive else -math.inf, "a real number or a 0-dim tensor")
+def _is_readable(x: Tensor) -> bool:
+    """Whether its values can be looked at without stalling a device or a compiler."""
+    return x.is_cpu and type(x) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+
+
+def _one_float(name: str, value: Tensor) -> None:
     if not value.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, got {value.dtype}")
     if value.numel() != 1:
         raise ValueError(f"{name} must be a number or a tensor with one element, got shape {tuple(value.shape)}")
-    readable = value.device.type == "cpu" and type(value) in (Tensor, torch.nn.Parameter)
-    if positive and readable and not torch.compiler.is_compiling() and value.item() <= 0:
+
+
+def scalar(name: str, value: Scalar, *, positive: bool = True) -> Scalar:
+    """Check a number that may be learnt. Where a bad tensor cannot be read, it makes the loss NaN."""
+    if not isinstance(value, Tensor):
+        return above(name, value, 0 if positive else -math.inf, "a real number or a 0-dim tensor")
+    _one_float(name, value)
+    if positive and _is_readable(value) and value.item() <= 0:
         raise ValueError(f"{name} must be greater than 0, got {value.item()}")
     return value
 
 
-def embeddings(inputs: Mapping[str, Tensor]) -> None:
-    """Every input is a dense floating-point matrix of a supported size, and all share a device."""
-    first = next(iter(inputs))
-    for name, x in inputs.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
-        if x.dtype not in FLOAT_DTYPES:
-            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
-        if x.layout != torch.strided:
-            raise TypeError(f"{name} must be a dense tensor, got layout {x.layout}")
-        if x.dim() != 2:
-            raise ValueError(f"{name} must be 2-D (batch, width), got shape {tuple(x.shape)}")
-        if not 1 <= x.shape[1] <= MAX_WIDTH:
-            raise ValueError(f"{name} must have a width from 1 to {MAX_WIDTH}, got shape {tuple(x.shape)}")
-        if x.device != inputs[first].device:
-            raise ValueError(f"{name} must be on the device of {first}, {inputs[first].device}, got {x.device}")
-
-
-def same_size(inputs: Mapping[str, Tensor], first: str, second: str, dim: int) -> None:
-    a, b = inputs[first], inputs[second]
-    if a.shape[dim] != b.shape[dim]:
-        raise ValueError(
-            f"{first} and {second} must have the same {('number of rows', 'width')[dim]}, "
-            f"got shapes {tuple(a.shape)} and {tuple(b.shape)}"
-        )
-
-
-def row_count(name: str, rows: int, least: int = 1) -> None:
-    if not least <= rows <= MAX_ROWS // 2:
-        raise ValueError(f"{name} must have from {least} to {MAX_ROWS // 2} rows, got {rows}")
-
-
-def labels(value: object, x: Tensor) -> None:
+def scheduled(name: str, value: Scalar) -> Scalar:
+    """Check a number of at least 0 that may be a tensor, but is not learnt."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"labels must be a torch.Tensor, got {type(value).__name__}")
-    if value.is_floating_point() or value.is_complex():
-        raise TypeError(f"labels must have an integer dtype, got {value.dtype}")
-    if value.shape != x.shape[:1]:
-        raise ValueError(f"labels must have shape ({x.shape[0]},), one per embedding, got {tuple(value.shape)}")
-    if value.device != x.device:
-        raise ValueError(f"labels must be on the device of embeddings, {x.device}, got {value.device}")
+        return at_least_zero(name, value)
+    _one_float(name, value)
+    if value.requires_grad:
+        raise ValueError(f"{name} gets no gradient, so it must not require one; pass {name}.detach()")
+    if _is_readable(value):
+        at_least_zero(name, value.item())
+    return value
+
+
+def weight_function(name: str, value: object) -> object:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function of a pair, got {type(value).__name__} {value!r}")
+    return value
+
+
+# The check of each option, for the functions and for the modules. Each returns the value to use.
+OPTIONS: dict[str, Callable[[str, Any], Any]] = {
+    "temperature": scalar,
+    "logit_scale": scalar,
+    "logit_bias": partial(scalar, positive=False),
+    "tau_plus": partial(at_least_zero, below=1),
+    "beta": scheduled,
+    "margin": at_least_zero,
+    "negative_weight": above,
+    "gather_negatives": flag,
+    "in_batch": flag,
+    "normalize": flag,
+    "views": flag,
+    "pair_weight": weight_function,
+    "difficulty": partial(choice, allowed=("similarity", "distance")),
+    "mining": partial(choice, allowed=("all", "semi_hard")),
+    "negatives": partial(choice, allowed=("sum", "mean")),
+    "same_id": partial(choice, allowed=("skip", "positive")),
+}
+
+
+def _tensor(name: str, x: Any, first_name: str, first: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {x.layout}")
+    if x.device != first.device:
+        raise ValueError(f"{name} must be on the device of {first_name}, {first.device}, got {x.device}")
+
+
+def _embedding(name: str, x: Tensor, shapes: str) -> None:
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    if not (x.dim() == 2 or (shapes and x.dim() == 3)):
+        raise ValueError(
+            f"{name} must be 2-D (batch, width){shapes and f' or 3-D {shapes}'}, got shape {tuple(x.shape)}"
+        )
+    if not 1 <= x.shape[-1] <= MAX_WIDTH:
+        raise ValueError(f"{name} must have a width from 1 to {MAX_WIDTH}, got shape {tuple(x.shape)}")
+
+
+def _mismatch(what: str, first_name: Any, first: Tensor, second_name: Any, second: Tensor) -> ValueError:
+    shapes = f"{tuple(first.shape)} and {tuple(second.shape)}"
+    return ValueError(f"{first_name} and {second_name} must have the same {what}, got shapes {shapes}")
+
+
+def embeddings(names: Any, inputs: Any, with_views: bool) -> None:
+    """Check the embeddings among the `Inputs` that have a name. Only the negatives may be missing."""
+    first, negatives = inputs.first, inputs.negatives
+    for field in EMBEDDINGS:
+        name, x = getattr(names, field), getattr(inputs, field)
+        extra = field in ("negatives", "guide_negatives")
+        if name is None or (extra and negatives is None):
+            continue
+        _tensor(name, x, names.first, first)
+        _embedding(name, x, "(batch, negatives, width)" if extra else "(batch, views, width)" if with_views else "")
+        if x.shape[0] != first.shape[0] and (not extra or x.dim() == 3):
+            raise _mismatch("number of rows", names.first, first, name, x)
+        leader = "guide_first" if field.startswith("guide") else "first"
+        if x.shape[-1] != getattr(inputs, leader).shape[-1]:
+            raise _mismatch("width", getattr(names, leader), getattr(inputs, leader), name, x)
+        if field == "guide_negatives" and x.shape[:-1] != negatives.shape[:-1]:
+            raise _mismatch("number of rows", names.negatives, negatives, name, x)
+
+
+def _per_sample(name: str, x: Tensor, lengths: Sequence[int]) -> None:
+    if x.dim() != 1 or not any(x.shape[0] == length for length in lengths):
+        allowed = f"({lengths[0]},), one per sample" + "".join(f", or ({n},) with the negatives" for n in lengths[1:])
+        raise ValueError(f"{name} must have shape {allowed}, got {tuple(x.shape)}")
+
+
+def samples(names: Any, inputs: Inputs) -> None:
+    """Check the mask, the ids and the weights. The last two may go on over a matrix of negatives."""
+    mask, ids, weights, negatives = inputs.mask, inputs.ids, inputs.weights, inputs.negatives
+    batch = inputs.first.shape[0]
+    lengths = [batch] if negatives is None or negatives.dim() == 3 else [batch, batch + negatives.shape[0]]
+    if mask is not None:
+        _tensor(names.mask, mask, names.first, inputs.first)
+        if mask.dtype != torch.bool:
+            raise TypeError(f"{names.mask} must have dtype torch.bool, got {mask.dtype}")
+        _per_sample(names.mask, mask, [batch])
+    if ids is not None:
+        _tensor(names.ids, ids, names.first, inputs.first)
+        if ids.is_floating_point() or ids.is_complex():
+            raise TypeError(f"{names.ids} must have an integer dtype, got {ids.dtype}")
+        _per_sample(names.ids, ids, lengths)
+    if weights is not None:
+        _tensor(names.weights, weights, names.first, inputs.first)
+        if weights.dtype == torch.bool or weights.is_complex():
+            raise TypeError(f"{names.weights} must have a floating-point or integer dtype, got {weights.dtype}")
+        _per_sample(names.weights, weights, lengths)
+        if _is_readable(weights):
+            bad = ~((weights >= 0) & weights.isfinite())
+            if mask is not None:
+                bad[:batch] &= mask
+            if bad.any():
+                at = int(bad.nonzero()[0])
+                raise ValueError(
+                    f"{names.weights} must be finite and at least 0, got {weights[at].item()} at index {at}"
+                )
+
+
+def row_count(name: Any, rows: int, least: int = 1) -> None:
+    if not least <= rows <= MAX_ROWS:
+        raise ValueError(f"{name} must have from {least} to {MAX_ROWS} rows, got {rows}")

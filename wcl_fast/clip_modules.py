@@ -5,10 +5,10 @@ from typing import Unpack
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast.checks import Scalar
 from wcl_fast.losses.towers import clip_loss, siglip_loss
 from wcl_fast.modules import Loss
 from wcl_fast.options import Common
+from wcl_kernels.problem import Scalar
 
 
 class _OpenClipLoss(Loss):

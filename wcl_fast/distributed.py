@@ -1,24 +1,16 @@
 """Collectives over batches whose ranks hold different numbers of rows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast import checks
-from wcl_fast.tracing import never_compiled
 
-_MAX_INPUTS = 4
-
-
-@dataclass(frozen=True)
-class Shards:
+class Shards(NamedTuple):
     """How the rows of one tensor are spread over a process group."""
 
-    group: Any
+    group_name: str  # empty for the default group; an operator's arguments can carry a name, but not a group
     rank: int
     counts: tuple[int, ...]
 
@@ -27,53 +19,33 @@ class Shards:
         return sum(self.counts[: self.rank])
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return self.counts[self.rank]
 
     @property
     def total(self) -> int:
         return sum(self.counts)
 
+    def repeated(self, times: int) -> "Shards":
+        """For a tensor with that many rows for each of this one's."""
+        return Shards(self.group_name, self.rank, tuple([times * count for count in self.counts]))
+
     def gather(self, local: Tensor) -> Tensor:
         """Concatenate every rank's rows. No gradient flows."""
-        padded = local.new_zeros(max(self.counts), *local.shape[1:])
-        padded[: self.count] = local.detach()
-        parts = [torch.empty_like(padded) for _ in self.counts]
-        dist.all_gather(parts, padded, group=self.group)
-        whole = local.new_empty(self.total, *local.shape[1:])  # with `out`, autocast leaves the dtype alone
-        return torch.cat([part[:count] for part, count in zip(parts, self.counts, strict=True)], out=whole)
+        gather = _gather_op if torch.compiler.is_compiling() else _gather
+        return gather(local.detach(), self.group_name, self.rank, list(self.counts))
 
     def gather_with_grad(self, local: Tensor) -> Tensor:
         """Concatenate every rank's rows; each row's gradient is summed over the ranks."""
-        return _Gather.apply(local, self)
+        return _gather_op(local, self.group_name, self.rank, list(self.counts))
 
     def sum(self, local: Tensor) -> Tensor:
         """Add a tensor over the ranks, with gradient."""
-        return _Sum.apply(local, self)
+        return _sum_op(local, self.group_name)
 
 
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, shards: Shards) -> Tensor:
-        ctx.shards = shards
-        total = local.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=shards.group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.shards.sum(grad), None
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, shards: Shards) -> Tensor:
-        ctx.shards = shards
-        return shards.gather(local)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.shards.sum(grad).narrow(0, ctx.shards.start, ctx.shards.count), None
+def shards_of(group: Any, counts: tuple[int, ...]) -> Shards:
+    return Shards("" if group is None else group.group_name, dist.get_rank(group), counts)
 
 
 def spans_ranks(group: Any) -> bool:
@@ -84,48 +56,46 @@ def spans_ranks(group: Any) -> bool:
     return dist.get_world_size(group) > 1
 
 
-@never_compiled
-def agree(
-    inputs: Mapping[str, Tensor], check: Callable[[], None], group: Any
-) -> tuple[dict[str, Shards], dict[str, torch.dtype]]:
-    """Run `check` and compare the inputs across ranks, so that all go on or all raise the same error.
+def _group(name: str) -> Any:
+    return dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
 
-    Returns each input's shards, and a dtype that holds it on every rank.
-    """
-    problem = None
-    mine = torch.zeros(1 + _MAX_INPUTS, 4, dtype=torch.int64)
-    try:
-        check()
-        mine[0, 1] = len(inputs)
-        for row, x in enumerate(inputs.values(), 1):
-            wants_grad = x.requires_grad and torch.is_grad_enabled()
-            mine[row] = torch.tensor([*x.shape, checks.FLOAT_DTYPES.index(x.dtype), wants_grad])
-    except (TypeError, ValueError) as error:
-        problem, mine[0, 0] = error, 1
 
-    world = dist.get_world_size(group)
-    if "gloo" not in dist.get_backend(group):  # Gloo can exchange the sizes without touching the GPU
-        devices = [x.device for x in inputs.values() if isinstance(x, Tensor)]
-        fallback = "cuda" if "nccl" in dist.get_backend(group) else "cpu"
-        mine = mine.to(next((device for device in devices if device.type != "cpu"), fallback))
-    parts = [torch.empty_like(mine) for _ in range(world)]
-    dist.all_gather(parts, mine, group=group)
-    header, *described = torch.stack(parts).permute(1, 2, 0).tolist()
+def _gather(local: Tensor, group_name: str, rank: int, counts: list[int]) -> Tensor:
+    longest, rest = max(counts), local.shape[1:]
+    padded = local.contiguous()
+    if counts[rank] < longest:
+        padded = local.new_zeros(longest, *rest)
+        padded[: counts[rank]] = local
+    parts = local.new_empty(len(counts), longest, *rest)
+    dist.all_gather(list(parts.unbind()), padded, group=_group(group_name))
+    if min(counts) == longest:
+        return parts.flatten(0, 1)
+    whole = local.new_empty(sum(counts), *rest)  # with `out`, autocast leaves the dtype alone
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)], out=whole)
 
-    if any(header[0]):
-        problems: list[Any] = [None] * world
-        dist.all_gather_object(problems, problem, group=group)
-        rank = header[0].index(1)
-        raise type(problems[rank])(f"on rank {rank}: {problems[rank]}")
-    if len(set(header[1])) > 1:
-        raise ValueError(f"every rank must pass the same embeddings, got {header[1]} tensors by rank")
 
-    shards, dtypes = {}, {}
-    for name, (rows, widths, codes, wants) in zip(inputs, described, strict=False):
-        if len(set(widths)) > 1:
-            raise ValueError(f"{name} must have the same width on every rank, got {widths}")
-        if len(set(wants)) > 1:
-            raise ValueError(f"{name} must require a gradient on every rank or on none, got {list(map(bool, wants))}")
-        shards[name] = Shards(group, dist.get_rank(group), tuple(rows))
-        dtypes[name] = checks.FLOAT_DTYPES[codes[0] if len(set(codes)) == 1 else max(2, *codes)]
-    return shards, dtypes
+_gather_op = torch.library.custom_op("wcl_fast::gather_rows", _gather, mutates_args=())
+
+
+@torch.library.custom_op("wcl_fast::sum_over_ranks", mutates_args=())
+def _sum_op(local: Tensor, group_name: str) -> Tensor:
+    total = local.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=_group(group_name))
+    return total
+
+
+def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = inputs[1:]
+
+
+def _differentiate_gather(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    shards = Shards(*ctx.arguments)
+    return shards.sum(gradient).narrow(0, shards.start, shards.size), None, None, None
+
+
+_gather_op.register_fake(lambda local, group_name, rank, counts: local.new_empty(sum(counts), *local.shape[1:]))
+_sum_op.register_fake(lambda local, group_name: local.new_empty(local.shape))
+_gather_op.register_autograd(_differentiate_gather, setup_context=_keep_arguments)
+_sum_op.register_autograd(
+    lambda ctx, gradient: (_sum_op(gradient, *ctx.arguments), None), setup_context=_keep_arguments
+)

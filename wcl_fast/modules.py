@@ -1,4 +1,7 @@
-"""The losses as modules. Each holds the options of its function, and checks them when it is built."""
+"""The losses as modules. Each holds the options of its function, and checks them when it is built.
+
+What changes from batch to batch, such as `mask` or `guide`, goes to `forward` as a keyword.
+"""
 
 import copy
 from typing import Any, Self, Unpack
@@ -6,21 +9,10 @@ from typing import Any, Self, Unpack
 from torch import Tensor, nn
 
 from wcl_fast import checks, options
-from wcl_fast.checks import Scalar
-from wcl_fast.losses import pairwise, softmax, supervised, towers
+from wcl_fast.losses import bias_amplifying, mined, softmax, supervised, towers
 from wcl_fast.options import Common
-
-_CHECKS: dict[str, Any] = {
-    "temperature": checks.scalar,
-    "tau_plus": lambda name, value: checks.at_least_zero(name, value, below=1),
-    "beta": checks.at_least_zero,
-    "margin": checks.at_least_zero,
-    "negative_weight": checks.above,
-    "gather_negatives": checks.flag,
-    "difficulty": lambda name, value: checks.choice(name, value, softmax.DIFFICULTIES),
-    "mining": lambda name, value: checks.choice(name, value, pairwise.MINING),
-    "negatives": lambda name, value: checks.choice(name, value, pairwise.NEGATIVES),
-}
+from wcl_fast.reference import PairWeight
+from wcl_kernels.problem import Scalar
 
 
 class Loss(nn.Module):
@@ -29,7 +21,7 @@ class Loss(nn.Module):
     def __init__(self, common: Common, **own: Any) -> None:
         super().__init__()
         for name, value in own.items():
-            _CHECKS[name](name, value)
+            checks.OPTIONS[name](name, value)
         settings = own | options.complete(common)
         self._option_names = tuple(settings)
         for name, value in settings.items():
@@ -54,101 +46,160 @@ class Loss(nn.Module):
 
 def _show(value: object) -> str:
     if not isinstance(value, Tensor):
-        return repr(value)
+        return getattr(value, "__qualname__", repr(value))
     return f"{type(value).__name__}({'...' if value.is_meta else format(value.item(), 'g')})"
 
 
 class WCLLoss(Loss):
-    """`wcl_loss` as a module."""
+    """`wcl_loss` as a module, with its arguments and shapes.
+
+    >>> z1, z2, b1, b2 = torch.randn(4, 256, 128)
+    >>> wcl_fast.WCLLoss(temperature=0.5, tau_plus=0.1)(z1, z2, b1, b2).shape
+    torch.Size([])
+    """
 
     def __init__(
         self, temperature: Scalar = 0.5, tau_plus: float = 0.1, difficulty: str = "similarity", **common: Unpack[Common]
     ) -> None:
         super().__init__(common, temperature=temperature, tau_plus=tau_plus, difficulty=difficulty)
 
-    def forward(self, z1: Tensor, z2: Tensor, b1: Tensor, b2: Tensor) -> Tensor:
-        return softmax.wcl_loss(z1, z2, b1, b2, **self.options())
+    def forward(self, z1: Tensor, z2: Tensor, b1: Tensor, b2: Tensor, **per_batch: Any) -> Tensor:
+        return softmax.wcl_loss(z1, z2, b1, b2, **self.options(), **per_batch)
 
 
 class BiasAmplifyingLoss(Loss):
-    """`bias_amplifying_loss` as a module."""
+    """`bias_amplifying_loss` as a module, with its arguments and shapes.
+
+    >>> wcl_fast.BiasAmplifyingLoss(tau_plus=0.0, negatives="mean")(torch.eye(4), torch.eye(4))
+    tensor(-2.)
+    """
 
     def __init__(self, tau_plus: float = 0.1, negatives: str = "sum", **common: Unpack[Common]) -> None:
         super().__init__(common, tau_plus=tau_plus, negatives=negatives)
 
-    def forward(self, b1: Tensor, b2: Tensor) -> Tensor:
-        return pairwise.bias_amplifying_loss(b1, b2, **self.options())
+    def forward(self, b1: Tensor, b2: Tensor, **per_batch: Any) -> Tensor:
+        return bias_amplifying.bias_amplifying_loss(b1, b2, **self.options(), **per_batch)
 
 
 class NTXentLoss(Loss):
-    """`nt_xent_loss` as a module."""
+    """`nt_xent_loss` as a module, with its arguments and shapes.
 
-    def __init__(self, temperature: Scalar = 0.5, **common: Unpack[Common]) -> None:
-        super().__init__(common, temperature=temperature)
+    >>> wcl_fast.NTXentLoss(temperature=0.5)(torch.eye(4), torch.eye(4), ids=torch.tensor([7, 7, 8, 9]))
+    tensor(0.5135)
+    """
 
-    def forward(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return softmax.nt_xent_loss(z1, z2, **self.options())
+    def __init__(self, temperature: Scalar = 0.5, *, pair_weight: PairWeight = None, **common: Unpack[Common]) -> None:
+        super().__init__(common, temperature=temperature, pair_weight=pair_weight)
+
+    def forward(self, z1: Tensor, z2: Tensor, **per_batch: Any) -> Tensor:
+        return softmax.nt_xent_loss(z1, z2, **self.options(), **per_batch)
 
 
 class DebiasedLoss(Loss):
-    """`debiased_loss` as a module."""
+    """`debiased_loss` as a module, with its arguments and shapes.
+
+    >>> wcl_fast.DebiasedLoss(tau_plus=0.1)(torch.eye(4), torch.eye(4))
+    tensor(0.2115)
+    """
 
     def __init__(
-        self, temperature: Scalar = 0.5, tau_plus: float = 0.1, negative_weight: float = 1.0, **common: Unpack[Common]
+        self,
+        temperature: Scalar = 0.5,
+        tau_plus: float = 0.1,
+        negative_weight: float = 1.0,
+        *,
+        pair_weight: PairWeight = None,
+        **common: Unpack[Common],
     ) -> None:
-        super().__init__(common, temperature=temperature, tau_plus=tau_plus, negative_weight=negative_weight)
+        super().__init__(
+            common, temperature=temperature, tau_plus=tau_plus, negative_weight=negative_weight, pair_weight=pair_weight
+        )
 
-    def forward(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return softmax.debiased_loss(z1, z2, **self.options())
+    def forward(self, z1: Tensor, z2: Tensor, **per_batch: Any) -> Tensor:
+        return softmax.debiased_loss(z1, z2, **self.options(), **per_batch)
 
 
 class HardNegativeLoss(Loss):
-    """`hard_negative_loss` as a module."""
+    """`hard_negative_loss` as a module, with its arguments and shapes.
+
+    >>> criterion = wcl_fast.HardNegativeLoss(beta=torch.tensor(1.0))
+    >>> criterion.beta.fill_(0.5)  # a step of its schedule
+    tensor(0.5000)
+    >>> criterion(*torch.randn(2, 256, 128)).shape
+    torch.Size([])
+    """
 
     def __init__(
-        self, temperature: Scalar = 0.5, tau_plus: float = 0.1, beta: float = 1.0, **common: Unpack[Common]
+        self, temperature: Scalar = 0.5, tau_plus: float = 0.1, beta: Scalar = 1.0, **common: Unpack[Common]
     ) -> None:
         super().__init__(common, temperature=temperature, tau_plus=tau_plus, beta=beta)
 
-    def forward(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return softmax.hard_negative_loss(z1, z2, **self.options())
+    def forward(self, z1: Tensor, z2: Tensor, **per_batch: Any) -> Tensor:
+        return softmax.hard_negative_loss(z1, z2, **self.options(), **per_batch)
 
 
 class NTLogisticLoss(Loss):
-    """`nt_logistic_loss` as a module."""
+    """`nt_logistic_loss` as a module, with its arguments and shapes.
+
+    >>> wcl_fast.NTLogisticLoss(temperature=0.5)(torch.eye(4), torch.eye(4))
+    tensor(0.8201)
+    """
 
     def __init__(self, temperature: Scalar = 0.5, mining: str = "all", **common: Unpack[Common]) -> None:
         super().__init__(common, temperature=temperature, mining=mining)
 
-    def forward(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return pairwise.nt_logistic_loss(z1, z2, **self.options())
+    def forward(self, z1: Tensor, z2: Tensor, **per_batch: Any) -> Tensor:
+        return mined.nt_logistic_loss(z1, z2, **self.options(), **per_batch)
 
 
 class MarginTripletLoss(Loss):
-    """`margin_triplet_loss` as a module."""
+    """`margin_triplet_loss` as a module, with its arguments and shapes.
+
+    >>> wcl_fast.MarginTripletLoss(margin=1.25, mining="semi_hard")(torch.eye(4), torch.eye(4))
+    tensor(0.2500)
+    """
 
     def __init__(self, margin: float = 0.4, mining: str = "all", **common: Unpack[Common]) -> None:
         super().__init__(common, margin=margin, mining=mining)
 
-    def forward(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return pairwise.margin_triplet_loss(z1, z2, **self.options())
+    def forward(self, z1: Tensor, z2: Tensor, **per_batch: Any) -> Tensor:
+        return mined.margin_triplet_loss(z1, z2, **self.options(), **per_batch)
 
 
 class InfoNCELoss(Loss):
-    """`info_nce_loss` as a module."""
+    """`info_nce_loss` as a module, with its arguments and shapes.
 
-    def __init__(self, temperature: Scalar = 0.07, gather_negatives: bool = True, **common: Unpack[Common]) -> None:
-        super().__init__(common, temperature=temperature, gather_negatives=gather_negatives)
+    >>> query, key, hard_negatives = torch.randn(64, 32), torch.randn(64, 32), torch.randn(64, 5, 32)
+    >>> wcl_fast.InfoNCELoss(temperature=0.05, reduction="none")(query, key, hard_negatives).shape
+    torch.Size([64])
+    """
 
-    def forward(self, query: Tensor, key: Tensor, negatives: Tensor | None = None) -> Tensor:
-        return towers.info_nce_loss(query, key, negatives, **self.options())
+    def __init__(
+        self,
+        temperature: Scalar = 0.07,
+        gather_negatives: bool = True,
+        *,
+        in_batch: bool = True,
+        normalize: bool = True,
+        pair_weight: PairWeight = None,
+        **common: Unpack[Common],
+    ) -> None:
+        forms = {"in_batch": in_batch, "normalize": normalize, "pair_weight": pair_weight}
+        super().__init__(common, temperature=temperature, gather_negatives=gather_negatives, **forms)
+
+    def forward(self, query: Tensor, key: Tensor, negatives: Tensor | None = None, **per_batch: Any) -> Tensor:
+        return towers.info_nce_loss(query, key, negatives, **self.options(), **per_batch)
 
 
 class SupConLoss(Loss):
-    """`supcon_loss` as a module."""
+    """`supcon_loss` as a module, with its arguments and shapes.
+
+    >>> wcl_fast.SupConLoss(temperature=0.1)(torch.ones(3, 8), torch.tensor([0, 0, 1]))  # log 2
+    tensor(0.6931)
+    """
 
     def __init__(self, temperature: Scalar = 0.1, **common: Unpack[Common]) -> None:
         super().__init__(common, temperature=temperature)
 
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        return supervised.supcon_loss(embeddings, labels, **self.options())
+    def forward(self, embeddings: Tensor, labels: Tensor | None = None, **per_batch: Any) -> Tensor:
+        return supervised.supcon_loss(embeddings, labels, **self.options(), **per_batch)

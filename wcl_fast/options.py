@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -14,6 +15,8 @@ from wcl_fast.tracing import constant_when_compiled
 
 OLDEST_CAPABILITY = (8, 0)
 
+_served_gpus: set[torch.device] = set()  # known to run the kernels, and not asked again
+
 
 class Common(TypedDict, total=False):
     """Keywords shared by every loss function and module."""
@@ -23,6 +26,7 @@ class Common(TypedDict, total=False):
     precision: Literal["auto", "fast", "exact"]
     gather_distributed: bool
     process_group: Any
+    even_batches: bool
 
 
 DEFAULTS: dict[str, Any] = {
@@ -31,11 +35,14 @@ DEFAULTS: dict[str, Any] = {
     "precision": "auto",
     "gather_distributed": False,
     "process_group": None,
+    "even_batches": False,
 }
 
 
 def complete(common: Mapping[str, Any]) -> dict[str, Any]:
     """Check the common keywords and fill in their defaults."""
+    if not common:
+        return dict(DEFAULTS)
     for name in common:
         if name not in DEFAULTS:
             raise TypeError(f"unknown option {name}={common[name]!r}; the common options are {', '.join(DEFAULTS)}")
@@ -44,6 +51,7 @@ def complete(common: Mapping[str, Any]) -> dict[str, Any]:
     checks.choice("backend", options["backend"], ("auto", "triton", "torch", "reference"))
     checks.choice("precision", options["precision"], ("auto", "fast", "exact"))
     checks.flag("gather_distributed", options["gather_distributed"])
+    checks.flag("even_batches", options["even_batches"])
     if options["process_group"] is not None and not options["gather_distributed"]:
         raise ValueError("process_group needs gather_distributed=True, got gather_distributed=False")
     return options
@@ -51,18 +59,22 @@ def complete(common: Mapping[str, Any]) -> dict[str, Any]:
 
 def _triton_obstacle(device: torch.device) -> str:
     """Why the kernels cannot run on `device`, or an empty string if they can."""
-    if importlib.util.find_spec("triton") is None:
+    if "triton" not in sys.modules and importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
+    from wcl_kernels import runtime
+
     if device.type == "cuda":
         if torch.version.hip:
             return "the kernels are written for NVIDIA GPUs"
         major, minor = torch.cuda.get_device_capability(device)
         if (major, minor) < OLDEST_CAPABILITY:
             return f"the kernels need compute capability 8.0 or newer, and {device} has {major}.{minor}"
-        return ""
-    from wcl_kernels.runtime import serves
-
-    return "" if serves(device) else f"the kernels need CUDA tensors (or TRITON_INTERPRET=1), got tensors on {device}"
+        return runtime.driver_failure()
+    return (
+        ""
+        if runtime.serves(device)
+        else f"the kernels need CUDA tensors (or TRITON_INTERPRET=1), got tensors on {device}"
+    )
 
 
 @functools.cache
@@ -82,9 +94,10 @@ def resolve_backend(backend: str, device: torch.device, double: bool) -> str:
     if backend == "triton":
         if double:
             raise TypeError("backend='triton' takes float16, bfloat16 or float32, got float64; use backend='torch'")
-        obstacle = _triton_obstacle(device)
-        if obstacle:
+        if device not in _served_gpus and (obstacle := _triton_obstacle(device)):
             raise ValueError(f"backend='triton' cannot run: {obstacle}; use backend='auto' or 'torch'")
+        if device.type == "cuda":
+            _served_gpus.add(device)
     return backend
 
 
@@ -96,6 +109,7 @@ def _allows_tf32() -> bool:
 def is_exact(precision: str, inputs: Sequence[Tensor]) -> bool:
     if precision != "auto":
         return precision == "exact"
+    if all(x.element_size() == 2 for x in inputs):
+        return False
     device = inputs[0].device.type
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
-    return not (all(x.element_size() == 2 for x in inputs) or autocast or _allows_tf32())
+    return not ((device != "meta" and torch.is_autocast_enabled(device)) or _allows_tf32())

@@ -1,21 +1,43 @@
 """The dense reference: each loss as its textbook formula on the whole matrix of cosines.
 
-It shares no maths with the fast back ends, takes memory quadratic in the batch, and can be
-differentiated any number of times. Every function returns one loss per anchor.
+It shares no maths with the fast back ends, takes memory quadratic in the batch, and can be differentiated any
+number of times. Every function takes the whole batch, with zeros in its masked rows, and returns one loss per anchor.
 """
 
 import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_fast.checks import Scalar
+from wcl_kernels.problem import Scalar
+
+Batch = Any  # `wcl_kernels.problem.Inputs`, with the fields that the loss has
+PairWeight = Callable[[Any], Any] | None
+
+
+class Pairs(NamedTuple):
+    """Anchors by candidates."""
+
+    cos: Tensor
+    positive: Tensor  # [anchors, 1]
+    excluded: Tensor  # where a candidate is not a negative
+    copies: Tensor | None  # how often each candidate counts, if not once
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over the negatives, as a column, of values that are 0 for the excluded pairs."""
+        return (values if self.copies is None else values * self.copies).sum(1, keepdim=True)
+
+    def negatives(self) -> Tensor:
+        return self.sum((~self.excluded).to(self.cos.dtype))
 
 
 def _normalize(x: Tensor) -> Tensor:
-    x = x / x.detach().abs().amax(1, keepdim=True).clamp_min(1e-30)  # so that no square overflows
-    squares = x.square().sum(1, keepdim=True)
+    x = x / x.detach().abs().amax(-1, keepdim=True).clamp_min(1e-30)  # so that no square overflows
+    squares = x.square().sum(-1, keepdim=True)
     zero = squares == 0
     return x * ~zero / (squares + zero).sqrt()
 
@@ -24,126 +46,212 @@ def _log1p_exp(x: Tensor) -> Tensor:
     return -F.logsigmoid(-x)
 
 
-def _two_views(z1: Tensor, z2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """All cosines [M, M], each anchor's positive cosine [M, 1], and where a column is not a negative."""
+def _nan_unless_finite(x: Tensor) -> Tensor:
+    """Zeros, to carry a NaN into a result that would not show it."""
+    return torch.where(x.isfinite(), 0, math.nan)
+
+
+def _checked(weights: Tensor) -> Tensor:
+    return torch.where((weights >= 0) & weights.isfinite(), weights, math.nan)
+
+
+def _sample_copies(batch: Batch) -> Tensor | None:
+    if batch.mask is None and batch.weights is None:
+        return None
+    copies = torch.ones_like(batch.first[:, 0]) if batch.weights is None else _checked(batch.weights)
+    return copies if batch.mask is None else copies.where(batch.mask, 0)
+
+
+def _sample_ids(batch: Batch) -> Tensor:
+    return torch.arange(batch.first.shape[0], device=batch.first.device) if batch.ids is None else batch.ids
+
+
+def _pairs(cos: Tensor, positive: Tensor, excluded: Tensor, copies: Tensor | None) -> Pairs:
+    return Pairs(cos, positive, excluded if copies is None else excluded | (copies == 0), copies)
+
+
+def _two_views(batch: Batch, z1: Tensor, z2: Tensor) -> Pairs:
     z = _normalize(torch.cat([z1, z2]))
-    sample = torch.arange(z.shape[0], device=z.device) % z1.shape[0]
+    ids, copies = _sample_ids(batch).repeat(2), _sample_copies(batch)
     positive = (z * z.roll(z1.shape[0], 0)).sum(1, keepdim=True)
-    return z @ z.T, positive, sample[:, None] == sample
+    return _pairs(z @ z.T, positive, ids[:, None] == ids, None if copies is None else copies.repeat(2))
 
 
-def _softmax_loss(
-    cos: Tensor,
-    positive: Tensor,
-    excluded: Tensor,
-    t: Scalar,
-    weights: Tensor | float | None = None,
-    tau_plus: float | None = None,
-) -> Tensor:
+def _towers(
+    batch: Batch, query: Tensor, key: Tensor, negatives: Tensor | None, normalize: bool, in_batch: bool = True
+) -> Pairs:
+    """The candidates are the keys, then the negatives that all queries share or the query's own."""
+    if normalize:
+        query, key, negatives = (x if x is None else _normalize(x) for x in (query, key, negatives))
+    ids, copies = _sample_ids(batch), _sample_copies(batch)
+    cos, excluded = query @ key.T, (ids[:, None] == ids) | (not in_batch)
+    if negatives is not None:
+        more = query @ negatives.T if negatives.dim() == 2 else (query[:, None] * negatives).sum(2)
+        same = (
+            torch.zeros_like(more, dtype=torch.bool)
+            if batch.negative_ids is None
+            else ids[:, None] == batch.negative_ids
+        )
+        cos, excluded = torch.cat([cos, more], 1), torch.cat([excluded, same], 1)
+        if copies is not None:
+            extra = (
+                copies.new_ones(more.shape[1]) if batch.negative_weights is None else _checked(batch.negative_weights)
+            )
+            copies = torch.cat([copies, extra])
+    return _pairs(cos, (query * key).sum(1, keepdim=True), excluded, copies)
+
+
+@torch.no_grad()
+def _own_weights(function: PairWeight, pairs: Pairs, guide: Pairs | None) -> Tensor | float:
+    if function is None:
+        return 1.0
+    pair = SimpleNamespace(cos=pairs.cos, positive=pairs.positive)
+    if guide is not None:
+        pair.guide_cos, pair.guide_positive = guide.cos, guide.positive
+    weights = torch.zeros_like(pairs.cos) + function(pair)
+    weights = torch.where(weights >= 0, weights, math.nan).masked_fill(pairs.excluded, 0)
+    return weights if guide is None else weights + _nan_unless_finite(guide.positive)
+
+
+def _softmax_loss(pairs: Pairs, t: Scalar, weights: Tensor | float = 1.0, tau_plus: float | None = None) -> Tensor:
     """log(1 + G/p), with G and p divided by the row's largest exponential so that neither overflows."""
-    logits = ((cos - positive) / t).masked_fill(excluded, -math.inf)
+    left_out = pairs.excluded | (weights == 0)
+    logits = ((pairs.cos - pairs.positive) / t).masked_fill(left_out, -math.inf)
     shift = logits.detach().amax(1, keepdim=True).clamp_min(0)
     e, p = (logits - shift).exp(), (-shift).exp()
-    g = (e if weights is None else weights * e).sum(1, keepdim=True)
+    g = pairs.sum(e if isinstance(weights, float) and weights == 1 else weights * e)
     if tau_plus is not None:
-        n = cos.shape[1] - 2
-        floor = n * ((-1 - positive) / t - shift).exp()
+        n = pairs.negatives()
+        floor = n * ((-1 - pairs.positive) / t - shift).exp()
         g = torch.maximum((g - tau_plus * n * p) / (1 - tau_plus), floor)
     small = g < p  # log1p of a ratio below 1 keeps a tiny loss's digits, and never overflows
     larger = torch.where(small, p, g)
     loss = (torch.where(small, g, p) / larger).log1p() + torch.where(small, 0, shift + larger.log())
-    return (loss + 0 * positive).squeeze(1)  # a NaN shows even with no negative
+    return (loss + _nan_unless_finite(pairs.positive / t)).squeeze(1)
 
 
-def nt_xent(z1: Tensor, z2: Tensor, t: Scalar) -> Tensor:
-    return _softmax_loss(*_two_views(z1, z2), t)
+def debiased(batch: Batch, t: Scalar, tau_plus: float | None, weight: float, pair_weight: PairWeight) -> Tensor:
+    """NT-Xent, if there is no τ⁺."""
+    pairs = _two_views(batch, batch.first, batch.second)
+    guide = None if batch.guide_first is None else _two_views(batch, batch.guide_first, batch.guide_second)
+    return _softmax_loss(pairs, t, weight * _own_weights(pair_weight, pairs, guide), tau_plus)
 
 
-def debiased(z1: Tensor, z2: Tensor, t: Scalar, tau_plus: float, weight: float) -> Tensor:
-    return _softmax_loss(*_two_views(z1, z2), t, weight, tau_plus)
+def _relative_scores(logits: Tensor, pairs: Pairs) -> Tensor:
+    """exp(logits) over the negatives, up to a factor for each anchor."""
+    return logits.masked_fill(pairs.excluded, torch.finfo(logits.dtype).min).softmax(1).masked_fill(pairs.excluded, 0)
 
 
-def hard_negative(z1: Tensor, z2: Tensor, t: Scalar, tau_plus: float, beta: float) -> Tensor:
-    cos, positive, excluded = _two_views(z1, z2)
-    importance = (beta * cos / t).masked_fill(excluded, torch.finfo(cos.dtype).min).softmax(1)
-    return _softmax_loss(cos, positive, excluded, t, (cos.shape[1] - 2) * importance, tau_plus)
+def hard_negative(batch: Batch, t: Scalar, tau_plus: float, beta: Scalar) -> Tensor:
+    pairs = _two_views(batch, batch.first, batch.second)
+    importance = _relative_scores(beta * pairs.cos / t, pairs)
+    return _softmax_loss(pairs, t, importance * (pairs.negatives() / pairs.sum(importance).clamp_min(1e-30)), tau_plus)
 
 
-def _difficulty(cos: Tensor, excluded: Tensor, t: Scalar, measure: str) -> Tensor:
+def _difficulty(pairs: Pairs, t: Scalar, measure: str) -> Tensor:
     if measure == "similarity":
-        scores = (cos / t).masked_fill(excluded, torch.finfo(cos.dtype).min).softmax(1)  # exp(cos/t) up to a factor
+        scores = _relative_scores(pairs.cos / t, pairs)
     else:
-        scores = (2 - 2 * cos).clamp_min(0).masked_fill(excluded, 0)
-    return F.normalize(scores, dim=1)
+        scores = (2 - 2 * pairs.cos).clamp_min(0).masked_fill(pairs.excluded, 0)
+    return scores / pairs.sum(scores.square()).sqrt().clamp_min(1e-12)
 
 
-def wcl(z1: Tensor, z2: Tensor, b1: Tensor, b2: Tensor, t: Scalar, tau_plus: float, difficulty: str) -> Tensor:
-    cos, positive, excluded = _two_views(z1, z2)
+def wcl(batch: Batch, t: Scalar, tau_plus: float, difficulty: str) -> Tensor:
+    pairs = _two_views(batch, batch.first, batch.second)
     with torch.no_grad():
-        b = _normalize(torch.cat([b1, b2]))
-        u = _difficulty(cos, excluded, t, difficulty)
-        v = _difficulty(b @ b.T, excluded, t, difficulty)
-        weights = 1 + u / (u + v + 1e-6) + 0 * b.sum()  # a NaN in b shows even when there is no negative
-    return _softmax_loss(cos, positive, excluded, t, weights, tau_plus)
+        biased = _two_views(batch, batch.guide_first, batch.guide_second)
+        u, v = _difficulty(pairs, t, difficulty), _difficulty(biased, t, difficulty)
+        weights = 1 + u / (u + v + 1e-6) + _nan_unless_finite(biased.positive)
+    return _softmax_loss(pairs, t, weights, tau_plus)
 
 
-def bias_amplifying(b1: Tensor, b2: Tensor, tau_plus: float, negatives: str) -> Tensor:
-    cos, positive, excluded = _two_views(b1, b2)
-    near, far = 2 - 2 * positive, 2 - 2 * cos
-    repulsion = ((far - tau_plus * near) / (1 - tau_plus)).masked_fill(excluded, 0).sum(1)
-    return near.squeeze(1) - repulsion / (max(cos.shape[1] - 2, 1) if negatives == "mean" else 1)
+def bias_amplifying(batch: Batch, tau_plus: float, negatives: str) -> Tensor:
+    pairs = _two_views(batch, batch.first, batch.second)
+    near, far = 2 - 2 * pairs.positive, 2 - 2 * pairs.cos
+    repulsion = pairs.sum(((far - tau_plus * near) / (1 - tau_plus)).masked_fill(pairs.excluded, 0))
+    return (near - repulsion / (pairs.negatives().clamp_min(1) if negatives == "mean" else 1)).squeeze(1)
 
 
-def _mined_mean(values: Tensor, cos: Tensor, positive: Tensor, excluded: Tensor, mining: str) -> Tensor:
+def _mined_mean(values: Tensor, pairs: Pairs, mining: str) -> Tensor:
     """The mean of `values` over the negatives that `mining` keeps."""
-    kept = ~excluded
+    cos, positive, excluded, _ = pairs
     if mining == "semi_hard":
-        easier = kept & (cos < positive)
+        easier = ~excluded & (cos < positive)
         hardest_easier = cos.masked_fill(~easier, -math.inf).argmax(1)
         easiest = cos.masked_fill(excluded, math.inf).argmin(1)
         chosen = torch.where(easier.any(1), hardest_easier, easiest)
-        kept = kept & (chosen[:, None] == torch.arange(cos.shape[1], device=cos.device))
-    return (values * kept).sum(1) / kept.sum(1).clamp_min(1)
+        pairs = pairs._replace(excluded=excluded | (chosen[:, None] != torch.arange(cos.shape[1], device=cos.device)))
+    count = pairs.negatives()
+    return (pairs.sum(values * ~pairs.excluded) / count.where(count != 0, 1)).squeeze(1)
 
 
-def nt_logistic(z1: Tensor, z2: Tensor, t: Scalar, mining: str) -> Tensor:
-    cos, positive, excluded = _two_views(z1, z2)
-    return _log1p_exp(-positive.squeeze(1) / t) + _mined_mean(_log1p_exp(cos / t), cos, positive, excluded, mining)
+def nt_logistic(batch: Batch, t: Scalar, mining: str) -> Tensor:
+    pairs = _two_views(batch, batch.first, batch.second)
+    return _log1p_exp(-pairs.positive.squeeze(1) / t) + _mined_mean(_log1p_exp(pairs.cos / t), pairs, mining)
 
 
-def margin_triplet(z1: Tensor, z2: Tensor, margin: float, mining: str) -> Tensor:
-    cos, positive, excluded = _two_views(z1, z2)
-    return _mined_mean((cos - positive + margin).relu(), cos, positive, excluded, mining)
+def margin_triplet(batch: Batch, margin: float, mining: str) -> Tensor:
+    pairs = _two_views(batch, batch.first, batch.second)
+    return _mined_mean((pairs.cos - pairs.positive + margin).relu(), pairs, mining)
 
 
-def _diagonal(cos: Tensor) -> Tensor:
-    return torch.eye(cos.shape[0], cos.shape[1], dtype=torch.bool, device=cos.device)
+def info_nce(batch: Batch, t: Scalar, normalize: bool, in_batch: bool, pair_weight: PairWeight) -> Tensor:
+    pairs, guide = _towers(batch, batch.first, batch.second, batch.negatives, normalize, in_batch), None
+    if batch.guide_first is not None:
+        guide = _towers(batch, batch.guide_first, batch.guide_second, batch.guide_negatives, True, in_batch)
+    return _softmax_loss(pairs, t, _own_weights(pair_weight, pairs, guide))
 
 
-def info_nce(query: Tensor, key: Tensor, negatives: Tensor | None, t: Scalar) -> Tensor:
-    cos = _normalize(query) @ _normalize(key if negatives is None else torch.cat([key, negatives])).T
-    diagonal = _diagonal(cos)
-    return _softmax_loss(cos, (cos * diagonal).sum(1, keepdim=True), diagonal, t)
+def _positives(batch: Batch, same_id: str) -> Tensor:
+    """Where a candidate is one of the anchor's positives, its own partner included."""
+    own = torch.eye(batch.first.shape[0], dtype=torch.bool, device=batch.first.device)
+    if same_id == "skip" or batch.ids is None:
+        return own
+    alike = batch.ids[:, None] == batch.ids
+    return own | (alike if batch.mask is None else alike & batch.mask)
 
 
-def clip(image: Tensor, text: Tensor, scale: Scalar) -> Tensor:
-    return torch.cat([info_nce(image, text, None, 1 / scale), info_nce(text, image, None, 1 / scale)])
-
-
-def siglip(image: Tensor, text: Tensor, scale: Scalar, bias: Scalar) -> Tensor:
-    logits = scale * (_normalize(image) @ _normalize(text).T) + bias
-    return _log1p_exp(torch.where(_diagonal(logits), -logits, logits)).sum(1)
-
-
-def supcon(embeddings: Tensor, labels: Tensor, t: Scalar) -> Tensor:
-    z = _normalize(embeddings)
-    cos = z @ z.T
-    itself = _diagonal(cos)
-    positives = (labels[:, None] == labels) & ~itself & (labels != labels[0]).any()
+def _uniform_target_loss(pairs: Pairs, positives: Tensor, t: Scalar) -> Tensor:
+    """log Σ e − the mean logit of the positives. `pairs` excludes those."""
     count = positives.sum(1, keepdim=True)
-    mean_positive = (cos * positives).sum(1, keepdim=True) / count.clamp_min(1)
+    mean_positive = (pairs.cos * positives).sum(1, keepdim=True) / count.clamp_min(1)
     # A lone positive is the 1 in log(1 + G/p), which keeps a tiny loss from rounding to 0.
-    lone = _softmax_loss(cos, mean_positive, itself | positives, t)
-    several = ((cos - mean_positive) / t).masked_fill(itself, -1e30).logsumexp(1)
+    lone = _softmax_loss(pairs._replace(positive=mean_positive), t)
+    logits = (pairs.cos - mean_positive) / t
+    if pairs.copies is not None:
+        logits = logits + pairs.copies.where(~pairs.excluded, 1).log()
+    several = logits.masked_fill(pairs.excluded & ~positives, -1e30).logsumexp(1)
     count = count.squeeze(1)
-    return lone * (count == 1) + several * (count > 1) + 0 * z.sum()
+    return lone * (count == 1) + several * (count > 1)
+
+
+def clip(batch: Batch, scale: Scalar, normalize: bool, same_id: str) -> Tensor:
+    directions = [
+        _towers(batch, a, b, None, normalize) for a, b in ((batch.first, batch.second), (batch.second, batch.first))
+    ]
+    if same_id == "skip":
+        return torch.cat([_softmax_loss(pairs, 1 / scale) for pairs in directions])
+    return torch.cat([_uniform_target_loss(pairs, _positives(batch, same_id), 1 / scale) for pairs in directions])
+
+
+def siglip(batch: Batch, scale: Scalar, bias: Scalar, normalize: bool, same_id: str) -> Tensor:
+    pairs, positives = _towers(batch, batch.first, batch.second, None, normalize), _positives(batch, same_id)
+    logits = scale * pairs.cos + bias
+    losses = _log1p_exp(torch.where(positives, -logits, logits))
+    return (losses * positives).sum(1) + pairs.sum(losses * ~pairs.excluded).squeeze(1)
+
+
+def supcon(batch: Batch, t: Scalar) -> Tensor:
+    z = _normalize(batch.first)
+    itself = torch.eye(z.shape[0], dtype=torch.bool, device=z.device)
+    pairs = _pairs(z @ z.T, z[:, :1], batch.ids[:, None] == batch.ids, _sample_copies(batch))
+    positives = _positives(batch, "positive") & ~itself & ~pairs.excluded.all(1, keepdim=True)
+    return _uniform_target_loss(pairs, positives, t) + _nan_unless_finite(z.sum())
+
+
+def positive_rank(batch: Batch, views: bool, tie: float) -> Tensor:
+    pairs = (
+        _two_views(batch, batch.first, batch.second) if views else _towers(batch, batch.first, batch.second, None, True)
+    )
+    ahead = ~(pairs.cos <= pairs.positive + tie) & ~pairs.excluded
+    return ahead.sum(1) + _nan_unless_finite(pairs.positive.squeeze(1))

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_fast import checks
 from wcl_fast.call import Call
-from wcl_fast.checks import Scalar
-from wcl_fast.engine import unit_rows
-from wcl_fast.losses.softmax import DIFFICULTIES
+from wcl_fast.losses.softmax import WCL_INPUTS
+from wcl_fast.rows import unit_rows
+from wcl_kernels.problem import Inputs, Scalar
 
 
 @torch.no_grad()
@@ -29,10 +28,22 @@ def wcl_weights(
 
     Anchors and columns index the stacked views: rows 0 to B − 1 are `z1`, the rest `z2`. Weights lie
     between 1 and 2, and are 0 at the anchor itself and at its positive. Memory is a few times the result's.
+
+    Args:
+        z1, z2, b1, b2, temperature, difficulty: As in `wcl_loss`.
+        anchors: Row indices, from 0 to 2B − 1.
+
+    Example:
+        >>> z = torch.eye(2)
+        >>> wcl_fast.wcl_weights(z, z, z, z, anchors=[0])
+        tensor([[0.0000, 1.5000, 0.0000, 1.5000]])
     """
-    call = Call({"z1": z1, "z2": z2, "b1": b1, "b2": b2}, {"backend": "torch"})
-    t = call.scalar("temperature", temperature)
-    checks.choice("difficulty", difficulty, DIFFICULTIES)
+    inputs, options = (
+        Inputs(z1, z2, guide_first=b1, guide_second=b2),
+        {"temperature": temperature, "difficulty": difficulty},
+    )
+    call = Call("wcl_weights", WCL_INPUTS, inputs, options, {"backend": "torch"})
+    t = call.scalar("temperature")
     index = _anchor_index(anchors, 2 * call.batch).to(call.device)
     excluded = torch.stack([index, (index + call.batch) % (2 * call.batch)], 1)
 

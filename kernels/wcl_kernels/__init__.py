@@ -1,1 +1,4 @@
-"""Triton kernels for sweeps over all pairs of rows. Importing the package, or `sweep`, does not load Triton."""
+"""The maths of each loss, and the Triton kernels that run it.
+
+Importing the package, `losses`, `maths`, `op`, `expression` or `problem` does not load Triton.
+"""

@@ -1,203 +1,216 @@
-"""The backward loop: rebuild each pair's coefficient ∂loss/∂logit, and pull the anchors along the candidates.
+"""The backward loop: rebuild each pair's coefficient ∂loss/∂logit, and pull the rows along the columns.
 
-A coefficient is the sum of what the row's loss and the column's loss owe to the pair. So a program
-finishes its own rows' gradient, and needs no atomics.
-
-Rows too wide to stay on chip leave no room for that sum either. The loop then stores blocks of
-coefficients of a fixed size, and cuBLAS multiplies each block with the operands on both its sides.
+A coefficient is the sum of what the row's loss and the column's loss owe to the pair. So a program finishes its own
+rows' pull, and needs no atomics. Rows too wide to stay on chip leave no room for the pull either, and the loop then
+stores the coefficients for `products`.
 """
 
-import torch
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from wcl_kernels import launch, runtime, terms, tiles
+from wcl_kernels import tiles
 from wcl_kernels.blocks import (
+    Extent,
     add_product,
     column_range,
-    kept_pairs,
-    load_anchors,
-    load_scalars,
-    load_stats,
-    load_stats_in_pairs,
+    inside_extent,
     needs_mask,
     split_halves,
-    tile_dots,
+    store_coefficients,
 )
-from wcl_kernels.sweep import Sweep
+from wcl_kernels.launch import Launch, ceil_div, kernel_name
+from wcl_kernels.pairs import (
+    Constants,
+    Dots,
+    PairsVariant,
+    Stats,
+    hold_rows,
+    load_constants,
+    load_stats,
+    load_vectors,
+    multiply,
+    pairs_variant,
+    rule_for,
+    sloped_terms,
+    terms_of,
+    weighted_sum,
+)
+from wcl_kernels.problem import BySide, Given, Sweep
+from wcl_kernels.products import StoredBlock, blocks_of, buffer_shape
+from wcl_kernels.shapes import SWEEP_SIZES, Shapes, visited_columns
 from wcl_kernels.tiles import Tile
+from wcl_kernels.translate import Variant
 
 
-@triton.jit(repr=launch.kernel_name, do_not_specialize=[*launch.SIZES, "first_row", "first_column", "last_column"])
+@dataclass(frozen=True, repr=False)
+class BackwardVariant(Variant):
+    name: str
+    pairs: PairsVariant
+    sloped_terms: tuple[int, ...]
+    slopes_row: int
+    row_anchors: bool  # the rows have losses
+    column_anchors: bool
+
+
+@triton.jit
+def _owed(
+    dots: Dots, anchor: Stats, slopes: tl.tuple, candidate: Given, constants: Constants, VARIANT: tl.constexpr
+) -> tl.tensor:
+    """∂(the anchor's loss)/∂logit."""
+    PAIRS: tl.constexpr = VARIANT.pairs
+    coefficients = weighted_sum(terms_of(dots, anchor, constants, PAIRS), slopes, VARIANT)
+    if PAIRS.ruled:
+        rule = rule_for(dots, anchor.given, candidate, constants, PAIRS)
+        coefficients = tl.where(rule.summed, coefficients * rule.weight, 0.0)
+    return coefficients
+
+
+@triton.jit(repr=kernel_name, do_not_specialize=[*SWEEP_SIZES, "adds"])
 def _backward(
-    anchors: tl.tensor,
-    biased_anchors: tl.tensor,
-    candidates: tl.tensor,
-    biased_candidates: tl.tensor,
-    labels: tl.tensor,
-    row_stats: tl.tensor,
-    column_stats: tl.tensor,
+    operands: tl.tensor,
+    guides: tl.tensor,
+    ids: tl.tensor,
+    stats: tl.tensor,
+    scalars: tl.tensor,
+    weight_constants: tl.tuple,
     out: tl.tensor,
-    rate: tl.tensor,
-    offset: tl.tensor,
-    parameter: float,
-    row_stats_stride: int,
-    column_stats_stride: int,
-    part_stride: tl.int64,
-    out_stride: int,
+    stats_stride: int,
     row_start: int,
     row_count: int,
+    column_start: int,
+    lowest_column: int,
     column_count: int,
     diagonal: int,
-    shift: int,
+    views: int,
     first_row: int,
     first_column: int,
-    last_column: int,
+    end_column: int,
     width: int,
-    biased_width: int,
-    NAME: tl.constexpr,
-    COEFFICIENTS: tl.constexpr,
-    STATS: tl.constexpr,
-    SPAN: tl.constexpr,
-    BIASED_SPAN: tl.constexpr,
-    STREAMED: tl.constexpr,
-    EXACT: tl.constexpr,
+    guide_width: int,
+    part_stride: tl.int64,
+    block_stride: int,
+    adds: int,
+    VARIANT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    BOUNDED: tl.constexpr = rate is None
+    """`out` is a block of coefficients if the rows are streamed, and otherwise the pull, to which a launch may add."""
+    PAIRS: tl.constexpr = VARIANT.pairs
+    SLOPES: tl.constexpr = len(VARIANT.sloped_terms)
+    DEPTH: tl.constexpr = PAIRS.depth
+    IN_PAIRS: tl.constexpr = BLOCK_N == 128 and not PAIRS.streamed
     top = first_row + tl.program_id(0) * BLOCK_M
-    rows = top + tl.arange(0, BLOCK_M)
-    sources = row_start + tl.minimum(rows, row_count - 1)
-    main = load_anchors(anchors, sources, width, SPAN, STREAMED, EXACT)
-    if biased_anchors is not None:
-        biased = load_anchors(biased_anchors, sources, biased_width, BIASED_SPAN, STREAMED, EXACT)
-    if labels is not None:
-        row_labels = tl.load(labels + sources)
-    if row_stats is not None:
-        own_stats = load_stats(row_stats, row_stats_stride, rows, STATS, 1)
-    k = load_scalars(rate, offset, parameter)
-    extent = (row_count, column_count, diagonal, shift)
-    if not STREAMED:
-        pull = tl.zeros((BLOCK_M, SPAN), tl.float32)
+    sources = row_start + tl.minimum(top + tl.arange(0, BLOCK_M), row_count - 1)
+    held = hold_rows(operands, guides, ids, sources, width, guide_width, PAIRS)
+    constants = load_constants(scalars, weight_constants, PAIRS)
+    extent = Extent(row_count, lowest_column, column_count, diagonal, views)
+    slopes = VARIANT.slopes_row * stats_stride
+    row_stats = load_stats(stats, sources, stats_stride, 1, False, PAIRS)
+    row_slopes = load_vectors(stats + slopes, sources, stats_stride, SLOPES, 1, False)
+    if not PAIRS.streamed:
+        pull = tl.zeros((BLOCK_M, DEPTH), tl.float32)
 
-    start, stop = column_range(first_column, last_column, BLOCK_N)
+    start, stop = column_range(first_column, end_column, BLOCK_N)
     for left in range(start, stop, BLOCK_N):
-        columns = tl.multiple_of(left, BLOCK_N) + tl.arange(0, BLOCK_N)
-        dots, parts = tile_dots(main, candidates, left, width, BLOCK_N, STREAMED, EXACT)
-        biased_dots, alike = dots, dots
-        if biased_anchors is not None:
-            biased_dots = tile_dots(biased, biased_candidates, left, biased_width, BLOCK_N, STREAMED, EXACT)[0]
-        if labels is not None:
-            alike = row_labels[:, None] == tl.load(labels + columns)[None, :]
-        pair = (dots, biased_dots, alike, columns[None, :])
-        if column_stats is None:
-            own, common = COEFFICIENTS(pair, own_stats, k, BOUNDED)
+        dots, candidates = multiply(held, operands, guides, ids, column_start, left, width, guide_width, BLOCK_N, PAIRS)
+        first, across = stats + column_start + tl.multiple_of(left, BLOCK_N), tl.arange(0, BLOCK_N)
+        column_stats = load_stats(first, across, stats_stride, 0, IN_PAIRS, PAIRS)
+        if VARIANT.column_anchors:
+            column_slopes = load_vectors(first + slopes, across, stats_stride, SLOPES, 0, IN_PAIRS)
+            tile = _owed(dots, column_stats, column_slopes, row_stats.given, constants, VARIANT)
+            if VARIANT.row_anchors:
+                tile += _owed(dots, row_stats, row_slopes, column_stats.given, constants, VARIANT)
         else:
-            if BLOCK_N == 128 and not STREAMED:
-                other_stats = load_stats_in_pairs(column_stats, column_stats_stride, columns, STATS)
-            else:
-                other_stats = load_stats(column_stats, column_stats_stride, columns, STATS, 0)
-            own, common = COEFFICIENTS(pair, other_stats, k, BOUNDED)
-            if row_stats is not None:
-                own = own + COEFFICIENTS(pair, own_stats, k, BOUNDED)[0]
-        tile = own * common
+            tile = _owed(dots, row_stats, row_slopes, column_stats.given, constants, VARIANT)
         if needs_mask(top, left, extent, BLOCK_M, BLOCK_N):
-            tile = tl.where(kept_pairs(top, left, extent, BLOCK_M, BLOCK_N), tile, 0.0)
+            tile = tl.where(inside_extent(top, left, extent, BLOCK_M, BLOCK_N), tile, 0.0)
 
-        halves = split_halves(tile)
-        if STREAMED:
-            corner = out + (top - first_row) * out_stride + tl.multiple_of(left - first_column, BLOCK_N)
-            place = corner + tl.arange(0, BLOCK_M)[:, None] * out_stride + tl.arange(0, BLOCK_N)[None, :]
-            tl.store(place, halves[0])
-            if EXACT:
-                tl.store(place + part_stride, halves[1])
+        if PAIRS.streamed:
+            corner = out + (top - first_row) * block_stride + tl.multiple_of(left - first_column, BLOCK_N)
+            store_coefficients(corner, block_stride, part_stride, tile, PAIRS.exact)
         else:
-            pull = add_product(pull, halves, parts, EXACT)
+            pull = add_product(pull, split_halves(tile), candidates, PAIRS.exact)
 
-    if not STREAMED:
-        corner = out + tl.program_id(1).to(tl.int64) * part_stride + top.to(tl.int64) * SPAN
-        tl.store(corner + tl.arange(0, BLOCK_M)[:, None] * SPAN + tl.arange(0, SPAN)[None, :], pull)
-
-
-class _Launcher:
-    def __init__(self, sweep: Sweep, tile: Tile) -> None:
-        self.sweep, self.tile = sweep, tile
-        self.arguments = launch.arguments(sweep, tile, "backward", sweep.columns.stats is not None)
-
-    def __call__(self, out: Tensor, rows: slice, columns: slice, splits: int) -> None:
-        _backward[launch.ceil_div(rows.stop - rows.start, self.tile.rows), splits](
-            **self.arguments,
-            out=out,
-            part_stride=out.stride(0),
-            out_stride=out.stride(1),
-            first_row=rows.start,
-            first_column=columns.start,
-            last_column=columns.stop,
-            COEFFICIENTS=terms.COEFFICIENTS[self.sweep.term],
-        )
+    if not PAIRS.streamed:
+        corner = out + tl.program_id(1).to(tl.int64) * part_stride + top.to(tl.int64) * DEPTH
+        place = corner + tl.arange(0, BLOCK_M)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
+        tl.store(place, pull + tl.load(place, adds != 0, 0.0))
 
 
-def _pull_on_chip(sweep: Sweep, tile: Tile) -> Tensor:
-    count, operand = sweep.rows.count, sweep.rows.main
-    splits = launch.splits(sweep, tile, launch.ceil_div(count, tile.rows))
-    shape, run = (splits, tiles.padded_rows(count), launch.width(sweep, operand)), _Launcher(sweep, tile)
-
-    def chain(left: int) -> Tensor:
-        out = operand.new_empty(shape, dtype=torch.float32)
-        run(out, slice(0, count), slice(left, min(left + tiles.tuning.chain, sweep.columns.count)), splits)
-        return out[:, :count]
-
-    total = chain(0)
-    for left in range(tiles.tuning.chain, sweep.columns.count, tiles.tuning.chain):
-        total += chain(left)
-    return total
+class OnChip(NamedTuple):
+    side: str  # whose pull it writes
+    launch: Launch
 
 
-def _add_product(total: Tensor, block: Tensor, operand: Tensor) -> None:
-    """total += block @ operand, for float16 parts and a float32 total."""
-    parts = operand.chunk(len(block), 1)
-    for left, right in ((0, 0),) if len(block) == 1 else ((1, 0), (0, 1), (0, 0)):
-        if total.is_cuda:
-            torch.addmm(total, block[left], parts[right], out_dtype=torch.float32, out=total)
-        else:  # the interpreter: a CPU has no mixed-precision product
-            total.addmm_(block[left].float(), parts[right].float())
+class BackwardPlan(NamedTuple):
+    pull_shapes: BySide  # [parts, padded own rows, padded width] of float32, to be summed over the parts
+    on_chip: list[OnChip]
+    stored: list[StoredBlock]
+    buffer_shape: tuple[int, int, int]
+    zeroed: bool  # the pulls must start at zero
 
 
-def _pull_by_blocks(sweep: Sweep, tile: Tile, both_sides: bool) -> list[Tensor]:
-    operand, size = sweep.rows.main, tiles.tuning.strip[sweep.exact]
-    sides = (sweep.rows, sweep.columns)
-    spans = [tiles.padded_rows(side.count) for side in sides]
-    totals = [
-        operand.new_zeros(span, launch.width(sweep, operand), dtype=torch.float32) for span in spans[: 1 + both_sides]
-    ]
-    buffer = operand.new_empty(1 + sweep.exact, min(size, spans[0]), min(size, spans[1]))
-    run = _Launcher(sweep, tile)
-    for rows, columns in sweep.blocks(size):
-        row_tiles = launch.ceil_div(rows.stop - rows.start, tile.rows)
-        column_tiles = launch.ceil_div(columns.stop - columns.start, tile.columns)
-        run(buffer, rows, columns, column_tiles)
-        # Whole tiles keep cuBLAS's sizes aligned. Their coefficients past the last row or column are zero.
-        block = buffer[:, : row_tiles * tile.rows, : column_tiles * tile.columns]
-        down = slice(rows.start, rows.start + block.shape[1])
-        across = slice(columns.start, columns.start + block.shape[2])
-        _add_product(totals[0][down], block, sweep.columns.main[across])
-        if both_sides or (sweep.symmetric and rows != columns):
-            _add_product(totals[-1][across], block.mT, operand[down])
-    return [total[None, : side.count] for total, side in zip(totals, sides, strict=False)]
+def pull_shapes(shapes: Shapes, parts: dict[str, int]) -> BySide:
+    def shape(name: str, rows: int) -> tuple[int, int, int]:
+        return parts.get(name, 1), tiles.padded_rows(rows), shapes.width
+
+    return BySide(*(shape(side.name, len(side.own)) if side and side.pulled else None for side in shapes.sides))
 
 
-def pull(sweep: Sweep, both_sides: bool) -> list[Tensor]:
-    """Σ_j coefficient_ij · operand_j for the rows, as float32 [parts, count, padded width] to sum over parts.
+def _launch(shapes: Shapes, sweep: Sweep, tile: Tile, grid: tuple[int, int], **placing: Any) -> Launch:
+    variant = BackwardVariant(
+        name=shapes.kernel_name("backward", shapes.loss.sums, sweep),
+        pairs=pairs_variant(shapes, sweep, shapes.loss.sums, tile, shapes.exact),
+        sloped_terms=sloped_terms(shapes),
+        slopes_row=shapes.stats_rows.slopes,
+        row_anchors=sweep.rows.anchors,
+        column_anchors=sweep.columns.anchors,
+    )
+    return Launch(_backward, grid, **shapes.sweep_arguments(sweep, tile), **placing, VARIANT=variant)
 
-    With `both_sides`, which needs the rows to start at 0, the same for the columns follows.
-    """
-    operand = sweep.rows.main
-    if sweep.rows.count == 0:
-        return [operand.new_empty(1, 0, launch.width(sweep, operand), dtype=torch.float32)]
-    with runtime.on_device(operand.device):
-        tile = launch.tile_for(sweep, "backward")
-        if tile.depth:
-            return _pull_by_blocks(sweep, tile, both_sides)
-        return [_pull_on_chip(each, tile) for each in (sweep, sweep.transposed())[: 1 + both_sides]]
+
+def _plan_on_chip(shapes: Shapes, sweeps: dict[Sweep, Tile]) -> BackwardPlan:
+    longest = max(len(sweep.span) for sweep in sweeps)
+    parts: dict[str, int] = {}
+    launches = []
+    for sweep, tile in sweeps.items():
+        name, blocks, columns = sweep.rows.name, ceil_div(len(sweep.rows.own), tile.rows), visited_columns(sweep)
+        adds = name in parts
+        splits = parts.setdefault(name, shapes.splits(tile, blocks, longest))
+        # Tensor cores truncate as they accumulate, so a long sum is carried in memory from launch to launch.
+        for left in range(columns.start, max(columns.stop, columns.start + 1), tiles.tuning.chain):
+            placing = {"first_row": 0, "first_column": left, "end_column": min(left + tiles.tuning.chain, columns.stop)}
+            placing |= {"part_stride": tiles.padded_rows(len(sweep.rows.own)) * shapes.width, "block_stride": 0}
+            launches.append(OnChip(name, _launch(shapes, sweep, tile, (blocks, splits), **placing, adds=int(adds))))
+            adds = True
+    unreached = any(side and side.pulled and side.name not in parts for side in shapes.sides)
+    return BackwardPlan(pull_shapes(shapes, parts), launches, [], (0, 0, 0), unreached)
+
+
+def _plan_stored(shapes: Shapes, sweeps: dict[Sweep, Tile]) -> BackwardPlan:
+    blocks = [block for sweep, tile in sweeps.items() for block in blocks_of(shapes, sweep, tile)]
+    buffer = _, most_rows, most_columns = buffer_shape(shapes, blocks)
+    stored = []
+    for block in blocks:
+        tile = sweeps[block.sweep]
+        placing = {"first_row": block.rows.start, "first_column": block.columns.start, "end_column": block.columns.stop}
+        placing |= {"part_stride": most_rows * most_columns, "block_stride": most_columns, "adds": 0}
+        grid = (len(block.rows) // tile.rows, len(block.columns) // tile.columns)
+        stored.append(StoredBlock(block, _launch(shapes, block.sweep, tile, grid, **placing)))
+    return BackwardPlan(pull_shapes(shapes, {}), [], stored, buffer, True)
+
+
+def plan_backward(shapes: Shapes) -> BackwardPlan:
+    def tiled(share_blocks: bool) -> dict[Sweep, Tile]:
+        return {
+            sweep: shapes.tile("backward", shapes.loss.sums, sweep) for sweep in shapes.backward_sweeps(share_blocks)
+        }
+
+    sweeps = tiled(share_blocks=False)
+    if sweeps and not any(tile.depth for tile in sweeps.values()):
+        return _plan_on_chip(shapes, sweeps)
+    depth = max((tile.depth for tile in sweeps.values()), default=0)
+    return _plan_stored(shapes, {sweep: tile._replace(depth=depth) for sweep, tile in tiled(share_blocks=True).items()})

@@ -11,6 +11,7 @@ from triton.runtime import driver
 # Without a GPU, launches are shaped as for an H100.
 _DEFAULT_ARCH = 90
 _DEFAULT_MULTIPROCESSORS = 132
+_STAY = contextlib.nullcontext()
 
 
 def serves(device: torch.device) -> bool:
@@ -25,7 +26,21 @@ def serves(device: torch.device) -> bool:
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current CUDA device, which need not be that of the tensors."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    return _STAY if device.index is None or device.index == torch.cuda.current_device() else torch.cuda.device(device)
+
+
+def current_device() -> Any:
+    """What Triton keeps its compiled kernels by."""
+    return None if knobs.runtime.interpret else driver.active.get_current_device()
+
+
+def driver_failure() -> str:
+    """Why Triton cannot start, or an empty string if it can. It builds its launcher from C on first use."""
+    try:
+        current_device()
+    except Exception as error:  # the kinds of error come from Triton, the compiler and the loader
+        return f"Triton could not start, which needs a C compiler and Python.h ({type(error).__name__}: {error})"
+    return ""
 
 
 def architecture() -> int:

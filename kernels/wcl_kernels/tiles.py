@@ -10,6 +10,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wcl_kernels.problem import padded
+
 ROW_PADDING = 256  # operands and stats are padded to this, so that no load in a loop needs a mask
 RESIDENT_WIDTHS = (32, 64, 128, 256)
 
@@ -22,7 +24,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tuning:
     """Choices that are not per architecture, and overrides for tests and for the tile sweep."""
 
@@ -30,9 +32,11 @@ class Tuning:
     triangle_from: int = 8192  # anchors; below this, a sweep is too short to repay the extra launches
     triangle_bands: int = 8  # beyond this many launches, a pass goes back to one launch and less memory
     band: int | None = None  # row blocks per launch of a two-way sweep; None for one per multiprocessor
-    chain: int = 2**18  # most columns in one on-chip sum: tensor cores truncate, so a longer one drifts
+    row_elements: int = 2048  # of each input, in a block of the kernels that hold whole rows
+    splits: int = 32  # most programs that share a row block's columns
+    chain: int = 2**16  # most columns in one on-chip sum: tensor cores truncate, so a longer one drifts
     strip: tuple[int, int] = (8192, 2048)  # side of a stored block of coefficients: fast, exact
-    tiles: Mapping[str, Tile] = field(default_factory=dict)  # by key, ahead of the table
+    tiles: Mapping[str, Tile] = field(default_factory=dict)  # by key, or "*" for every launch, ahead of the table
 
 
 tuning = Tuning()
@@ -50,17 +54,23 @@ def tuned(**changes: Any) -> Iterator[None]:
 
 
 def padded_rows(rows: int) -> int:
-    return -(-rows // ROW_PADDING) * ROW_PADDING
+    return padded(rows, ROW_PADDING)
 
 
 def padded_width(width: int) -> int:
-    return next((size for size in RESIDENT_WIDTHS if width <= size), -(-width // 64) * 64)
+    return next((size for size in (0, *RESIDENT_WIDTHS) if width <= size), padded(width, 64))
 
 
-def keys(direction: str, term: str, bounded: bool, exact: bool, width: int, encoders: int) -> list[str]:
-    """Table keys for a launch, most specific first. `direction` is "forward", "two-way" or "backward"."""
+def keys(
+    direction: str, term: str, bounded: bool, exact: bool, width: int, encoders: int, ruled: bool = False
+) -> list[str]:
+    """Table keys for a launch, most specific first. `direction` is "forward", "two-way" or "backward".
+
+    A `ruled` launch, with a mask, ids or weights, needs more registers, and so has tiles of its own.
+    """
     size = "128" if width <= 128 else "256" if width <= 256 and not exact else "wide"
     general = f"{direction} {'exact' if exact else 'fast'} {size} {('one', 'two')[encoders - 1]}"
+    general += " ruled" if ruled else ""
     regime = "bounded" if bounded else "shifted"
     return [f"{general} {term} {regime}", f"{general} {term}", f"{general} {regime}", general]
 
@@ -84,15 +94,18 @@ def read_table(text: str, source: str) -> dict[str, dict[str, Tile]]:
                     raise ValueError(f"{source}: {name} of {key!r} must be one of {list(options)}, got {value!r}")
             if words[2] == "wide" and not tile.depth:
                 raise ValueError(f"{source}: depth of {key!r} must be above 0, as wide rows are streamed")
+        # Release 0.1 had a second name for SigLIP's forward pass.
+        tiles |= {key.replace("biased_softplus", "softplus"): tiles.pop(key) for key in list(tiles) if "biased_" in key}
     return table
 
 
 GENERAL_KEYS = {
-    keys(direction, "", True, exact, width, encoders)[-1]
+    keys(direction, "", True, exact, width, encoders, ruled)[-1]
     for direction in ("forward", "two-way", "backward")
     for exact in (False, True)
     for width in (128, 256, 512)
     for encoders in (1, 2)
+    for ruled in (False, True)
 }
 
 
@@ -109,4 +122,4 @@ def table(arch: int) -> dict[str, Tile]:
 
 
 def choose(arch: int, candidates: list[str]) -> Tile:
-    return next(source[key] for source in (tuning.tiles, table(arch)) for key in candidates if key in source)
+    return next(source[key] for source in (tuning.tiles, table(arch)) for key in (*candidates, "*") if key in source)

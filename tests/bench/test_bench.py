@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from wcl_fast.engine import job, tiled
 
 from bench import (
     formulas,
@@ -21,7 +22,6 @@ from bench import (
 from bench.cases import CASES
 from bench.measure import Workload
 from tests.support import DEVICE, ROOT, python
-from wcl_fast.engine import job, tiled
 from wcl_kernels import tiles
 
 

@@ -17,7 +17,15 @@ def outcomes(request, tmp_path_factory):
     loopback = "lo" if sys.platform == "linux" else "lo0"
 
     def rank(number):
-        return python("-m", "tests.integration.ranks", number, world, store, interpret=DEVICE == "cpu", GLOO_SOCKET_IFNAME=loopback)
+        return python(
+            "-m",
+            "tests.integration.ranks",
+            number,
+            world,
+            store,
+            interpret=DEVICE == "cpu",
+            GLOO_SOCKET_IFNAME=loopback,
+        )
 
     with ThreadPoolExecutor(world) as pool:
         runs = [pool.submit(rank, number) for number in range(world)]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
+from wcl_fast.engine import ops
 
 import wcl_fast
 from bench import parity
@@ -16,7 +17,6 @@ from bench.cases import CASES
 from bench.launches import Operators
 from tests.support import DEVICE, assert_near, gradients, make, run
 from wcl_fast import options, profiling
-from wcl_fast.engine import ops
 
 
 @pytest.fixture(autouse=True)

@@ -4,19 +4,20 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from bench import parity
-from bench.cases import CASES
+from bench.cases import CASES, FORMS, PLAIN
 from tests.support import DEVICE, WITH_TEMPERATURE, assert_near, make, run
-from wcl_fast.engine import tiled
+from wcl_fast.tiled import sweeps
 from wcl_kernels import tiles
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     """Make a small batch span several tiles of the torch back end."""
-    monkeypatch.setattr(tiled, "CPU_TILE", 64)
-    monkeypatch.setattr(tiled, "DEVICE_TILE", 64)
+    monkeypatch.setattr(sweeps, "CPU_TILES", sweeps.TileSizes(64, 32, 96))
+    monkeypatch.setattr(sweeps, "DEVICE_TILES", sweeps.TileSizes(64, 32, 96))
 
 
 @pytest.fixture
@@ -25,6 +26,19 @@ def coarse_tiles(monkeypatch):
     if DEVICE == "cpu":
         choose = tiles.choose
         monkeypatch.setattr(tiles, "choose", lambda *args: choose(*args)._replace(rows=128, columns=128))
+    with tiles.tuned():  # so that no earlier plan is used
+        yield
+
+
+def largest_tiles():
+    return tiles.tuned(tiles={"*": tiles.Tile(256, 256, 0, 8, 2)} if DEVICE == "cpu" else {})
+
+
+def check_with_and_without_the_clamp(case, inputs, t, backend, precision):
+    """A clamped anchor sends nothing through the backward sweep, and tight clusters clamp most of them."""
+    parity.check(case, inputs, t, backend, precision)
+    if case.function in parity.DEBIASED and parity.clamped_share(case, inputs, t) > 0.5:
+        parity.check(case, inputs, t, backend, precision, tau_plus=0.0)
 
 
 def rows_for(case, anchors):
@@ -33,24 +47,75 @@ def rows_for(case, anchors):
 
 @pytest.mark.parametrize("clustered", [False, True])
 @pytest.mark.parametrize("t", [0.07, 0.01])
-def test_exact_precision(case, backend, t, clustered):
-    parity.check(case, make(case, rows_for(case, 134), 96, biased_width=40, clustered=clustered), t, backend, "exact")
+def test_exact_precision(case, backend, t, clustered, coarse_tiles):
+    inputs = make(case, rows_for(case, 134), 96, biased_width=40, clustered=clustered)
+    check_with_and_without_the_clamp(case, inputs, t, backend, "exact")
+
+
+@pytest.mark.parametrize(("t", "clustered"), [(0.07, True), (0.01, False)])
+def test_exact_precision_of_the_forms(form, backend, t, clustered, coarse_tiles):
+    inputs = make(form, rows_for(form, 134), 96, biased_width=40, clustered=clustered)
+    check_with_and_without_the_clamp(form, inputs, t, backend, "exact")
 
 
 @pytest.mark.parametrize(
     ("name", "t", "anchors", "clustered"),
     [
-        *((name, *rest) for name in CASES for rest in [(0.2, 134, False), (0.07, 1026, True), (0.01, 1026, False)]),
+        *((name, 0.2, 134, False) for name in PLAIN | FORMS),
+        *((name, 0.07, 1026, True) for name in (*PLAIN, "wcl-weighted", "info-nce-guided", "clip-same-id")),
+        # Among so many random negatives, few anchors are clear of a near-tie. The unfiltered test has those.
+        *((name, 0.01, 1026, False) for name in PLAIN if "semi-hard" not in name),
         *((name, *rest) for name in ("wcl", "clip") for rest in [(0.07, 1026, False), (0.01, 1026, True)]),
     ],
 )
-def test_fast_precision(name, t, anchors, clustered, monkeypatch):
+def test_fast_precision(name, t, anchors, clustered):
     """With just enough anchors that the operands really are rounded. The torch back end never rounds them."""
     case = CASES[name]
-    if DEVICE == "cpu" and anchors > 256:  # the interpreter's time goes by the number of tiles
-        monkeypatch.setattr(tiles, "choose", lambda arch, keys: tiles.Tile(256, 256, 0, 8, 2))
     inputs = make(case, rows_for(case, anchors), 96, biased_width=40, clustered=clustered)
-    parity.check(case, inputs, t, "triton", "fast")
+    with largest_tiles():
+        check_with_and_without_the_clamp(case, inputs, t, "triton", "fast")
+
+
+@pytest.mark.parametrize(("backend", "precision"), [("triton", "fast"), ("triton", "exact"), ("torch", "exact")])
+@pytest.mark.parametrize(
+    ("name", "t", "clustered"),
+    [
+        *((name, 0.07, True) for name in ("wcl", "dcl", "hcl", "supcon")),
+        ("triplet", 1, False),
+        ("logistic-semi-hard", 0.07, False),
+    ],
+)
+def test_every_anchor_against_the_dense_formula_in_the_same_precision(name, t, clustered, backend, precision):
+    """Unfiltered: at the clamp, the hinge and near-ties, and in classes so tight that their gradients cancel."""
+    case = CASES[name]
+    inputs = make(case, rows_for(case, 1026 if precision == "fast" else 500), 96, biased_width=40, clustered=clustered)
+    if name == "supcon":
+        centres = torch.randn(8, 96, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        inputs["labels"] = torch.arange(len(inputs["labels"]), device=DEVICE) % 8
+        noise = make(case, len(inputs["labels"]), 96)["embeddings"].detach()
+        inputs["embeddings"] = (centres[inputs["labels"]] + F.normalize(noise)).requires_grad_()  # cosines of 0.99
+    with largest_tiles():
+        parity.check_unfiltered(case, inputs, t, backend, precision)
+
+
+def test_the_table_is_not_claimed_for_inputs_with_few_clear_anchors():
+    case = CASES["logistic-semi-hard"]
+    with pytest.raises(ValueError, match=r"only \d+ of 1026 anchors"):
+        parity.check(case, make(case, 513, 96), 0.07, "torch", "fast")
+
+
+def test_errors_of_single_anchors_do_not_cancel():
+    true, gradient = torch.ones(4, dtype=torch.float64), torch.ones(1)
+    errors = parity.errors_between((true + torch.tensor([0.1, -0.1, 0, 0]), gradient), (true, gradient), slice(None))
+    assert errors == pytest.approx((0, 0.1, 0))
+
+
+@pytest.mark.parametrize("allowance", [0, 2**17, 2**26])
+@pytest.mark.parametrize("t", [0.5, 0.01])
+def test_pulls_made_in_the_forward_pass_from_kept_or_new_tiles(any_case, t, allowance, monkeypatch):
+    monkeypatch.setattr(sweeps, "ALLOWANCE", allowance)
+    inputs = make(any_case, rows_for(any_case, 150), 24, dtype=torch.float64)
+    assert_near(run(any_case, inputs, t, backend="torch"), run(any_case, inputs, t, backend="reference"), 1e-11)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -61,14 +126,31 @@ def test_ragged_shapes(case, backend, seed, coarse_tiles):
     width = draw.randint(*[(2, 32), (33, 128), (129, 256), (257, 400)][seed])
     t, precision = draw.choice([0.01, 0.07, 0.2, 1.0]), draw.choice(["fast", "exact"])
     inputs = make(case, batch, width, biased_width=biased_width, clustered=draw.random() < 0.5, seed=seed)
-    parity.check(case, inputs, t, backend, precision)
+    check_with_and_without_the_clamp(case, inputs, t, backend, precision)
 
 
 @pytest.mark.parametrize(("width", "precision", "t"), [(300, "fast", 0.2), (130, "exact", 0.01)])
 def test_wide_rows_in_several_blocks(case, width, precision, t, coarse_tiles):
     inputs = make(case, rows_for(case, 262), width, biased_width=20, clustered=True)
     with tiles.tuned(strip=(256, 256)):
-        parity.check(case, inputs, t, "triton", precision)
+        parity.check(
+            case, inputs, t, "triton", precision, **({"tau_plus": 0.0} if case.function in parity.DEBIASED else {})
+        )
+
+
+@pytest.mark.parametrize("name", ["siglip", "siglip-same-id"])
+def test_wide_siglip_with_its_pulls_made_in_the_forward_pass(name, coarse_tiles):
+    case = CASES[name]
+    inputs = make(case, 300, 300, clustered=True) | case.learnt_scalars(DEVICE)
+    inputs["mask"] = torch.arange(300, device=DEVICE) % 7 > 0
+
+    def outputs(x, **options):
+        loss = 3 * case(x, **options)
+        return [loss, *torch.autograd.grad(loss, [value for value in x.values() if value.requires_grad])]
+
+    with tiles.tuned(strip=(256, 256), fast_from=(0, 0)):
+        found = outputs(inputs, backend="triton", precision="fast")
+    assert_near(found, outputs(parity.copies(inputs, torch.float64), backend="reference"), 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -81,11 +163,13 @@ def test_sweeps_in_several_launches(name, width):
 
 
 @pytest.mark.parametrize("name", ["wcl", "logistic-semi-hard", "clip", "supcon"])
-def test_one_program_walks_many_tiles(name, monkeypatch):
+def test_one_program_walks_many_tiles(name):
     """A small batch is split into one tile for each program, which leaves the loop itself untested."""
-    monkeypatch.setattr("wcl_kernels.launch.splits", lambda *args, **options: 1)
     for t, precision in ((0.5, "fast"), (0.01, "exact")):
-        parity.check(CASES[name], make(CASES[name], 140, 64, clustered=True), t, "triton", precision)
+        with tiles.tuned(splits=1):
+            check_with_and_without_the_clamp(
+                CASES[name], make(CASES[name], 140, 64, clustered=True), t, "triton", precision
+            )
 
 
 @pytest.mark.parametrize("name", ["wcl", "siglip"])
@@ -139,7 +223,7 @@ def test_scaling_the_loss_only_scales_the_gradient(name, factor):
 @pytest.mark.parametrize("name", ["nt-xent", "clip", "siglip", "supcon"])
 def test_a_tiny_loss_keeps_its_digits(name, backend):
     case, x = CASES[name], make(CASES["nt-xent"], 6, 200)
-    first, second = x["z1"].detach(), (x["z1"] + 0.3 * torch.nn.functional.normalize(x["z2"])).detach()
+    first, second = x["z1"].detach(), (x["z1"] + 0.3 * F.normalize(x["z2"])).detach()
     inputs = dict(zip(case.inputs, (first.requires_grad_(), second.requires_grad_()), strict=True))
     if name == "supcon":
         both = torch.cat([first, second]).detach().requires_grad_()
@@ -166,10 +250,10 @@ def test_rows_on_both_sides_of_the_clamp(backend):
     parity.check(case, inputs, 0.1, backend, "exact")
 
 
-def test_a_nearly_collapsed_biased_encoder():
+def test_a_nearly_collapsed_biased_encoder(backend):
     inputs = make(CASES["bias"], 50, 16)
     inputs = {name: (1 + 0.01 * x).detach().requires_grad_() for name, x in inputs.items()}
-    parity.check(CASES["bias"], inputs, 0.5, "torch", "exact")
+    parity.check(CASES["bias"], inputs, 0.5, backend, "exact")
 
 
 def test_fast_rounds_and_exact_does_not():

@@ -20,7 +20,7 @@ BACKENDS = ["torch", "triton", "reference"]
     ("spoil", "error", "message"),
     [
         (lambda x: x[0], ValueError, r"2-D.*\(8,\)"),
-        (lambda x: x[None], ValueError, r"2-D.*\(1, "),
+        (lambda x: x[None, None], ValueError, r"2-D.*\(1, 1, "),
         (lambda x: x.long(), TypeError, "float32.*int64"),
         (lambda x: x.tolist(), TypeError, "Tensor, got list"),
         (lambda x: x.detach().to_sparse(), TypeError, "dense.*sparse"),
@@ -120,7 +120,8 @@ except ValueError as error:
     assert "need CUDA tensors (or TRITON_INTERPRET=1), got tensors on cpu" in python("-c", script)
 
 
-def test_an_old_gpu_gets_the_torch_back_end_with_one_warning():
+def test_an_old_gpu_gets_the_torch_back_end_with_one_warning(monkeypatch):
+    monkeypatch.setattr("wcl_kernels.runtime.current_device", lambda: 6)
     old = torch.device("cuda", 7)
     with mock.patch("torch.cuda.get_device_capability", return_value=(7, 5)):
         with warnings.catch_warnings(record=True) as seen:
@@ -131,4 +132,17 @@ def test_an_old_gpu_gets_the_torch_back_end_with_one_warning():
             options.resolve_backend("triton", old, False)
     with mock.patch("torch.cuda.get_device_capability", return_value=(8, 6)):
         assert options.resolve_backend("auto", torch.device("cuda", 6), False) == "triton"
+    options._automatic_backend.cache_clear()
+
+
+def test_without_a_c_compiler_auto_warns_and_triton_refuses(monkeypatch):
+    monkeypatch.setattr(
+        "wcl_kernels.runtime.current_device", mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+    )
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (9, 0))
+    gpu = torch.device("cuda", 5)
+    with pytest.warns(UserWarning, match=r"slower torch back end.*needs a C compiler and Python.h.*Failed to find"):
+        assert options.resolve_backend("auto", gpu, False) == "torch"
+    with pytest.raises(ValueError, match=r"backend='triton' cannot run.*C compiler"):
+        options.resolve_backend("triton", gpu, False)
     options._automatic_backend.cache_clear()

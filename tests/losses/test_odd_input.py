@@ -111,7 +111,20 @@ def test_a_non_finite_embedding_gives_a_non_finite_loss(case, backend, value, ba
             inputs[name][-1, 3] = value
         losses = case(inputs, t, backend=backend, reduction="none")
         assert not losses.sum().isfinite()
-        assert_near([losses[losses.isfinite()]], [clean[losses.isfinite()]], 2e-4)
+        assert ((losses - clean).abs() <= 2e-4 * clean.abs().max())[losses.isfinite()].all()
+        if name != "negatives":  # every anchor of the sample itself says so
+            assert not losses.view(-1, batch)[:, -1].isfinite().any()
+
+
+def test_a_non_finite_query_leaves_the_other_queries_alone(backend):
+    case = CASES["info-nce"]
+    inputs = make(case, 5, 8)
+    clean = case(inputs, backend="reference", reduction="none")
+    with torch.no_grad():
+        inputs["query"][-1, 3] = math.nan
+    losses = case(inputs, backend=backend, reduction="none")
+    assert losses[-1].isnan()
+    assert_near([losses[:-1]], [clean[:-1]])
 
 
 @pytest.mark.parametrize("sign", [1, -1])

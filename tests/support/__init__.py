@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from bench.cases import CASES
+from bench.cases import PLAIN
 
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WITH_TEMPERATURE = [name for name, case in CASES.items() if case.scale]
+WITH_TEMPERATURE = [name for name, case in PLAIN.items() if case.scale]
 
 
 def make(case, batch, width, **options):

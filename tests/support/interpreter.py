@@ -1,13 +1,16 @@
 """Makes Triton's interpreter as strict as a GPU where that matters to these kernels, and faster."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from bench.interpreter import allow_runtime_loop_bounds
+from wcl_kernels import tiles
 
 Builder = interpreter.InterpreterBuilder
 
@@ -29,6 +32,29 @@ class Launch:
         self.extents, self.patched = [], {}
 
 
+def remember_types():
+    """Most of the interpreter's time goes on making the same few types and shapes again."""
+
+    def copy_from_cache(owner, key_of):
+        original, made = owner.__init__, {}
+
+        def initialise(self, *args):
+            key = key_of(*args)
+            if key not in made:
+                original(self, *args)
+                made[key] = dict(self.__dict__)
+            self.__dict__.update(made[key])
+            if owner is tl.tensor:
+                self.handle = args[0]
+
+        owner.__init__ = initialise
+
+    copy_from_cache(tl.block_type, lambda kind, shape: (str(kind), *map(int, shape)))
+    copy_from_cache(tl.tensor, lambda handle, kind: getattr(kind, "name", kind))
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+
+
 def install():
     allow_runtime_loop_bounds()
     launch = Launch()
@@ -36,13 +62,16 @@ def install():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
+    remember_types()
+    tiles.tuning = dataclasses.replace(tiles.tuning, row_elements=2**15)  # its time goes by the number of blocks
+
     @wrap(interpreter.GridExecutor, "_init_args_hst")
     def note_tensors(original, self, args, kwargs):
         args, kwargs = original(self, args, kwargs)
         launch.patched = {}
         launch.extents = [
             (x.data_ptr(), x.data_ptr() + x.element_size() * int(np.dot(np.subtract(x.shape, 1), x.stride())))
-            for x in (*args, *kwargs.values())
+            for x in tree_leaves((args, kwargs))
             if isinstance(x, torch.Tensor) and x.numel()
         ]
         return args, kwargs

@@ -1,1 +1,1 @@
-"""Each loss once: a short formula over the engine's row reductions."""
+"""The public functions: each checks its arguments, and picks its maths from `wcl_kernels.losses`."""

@@ -2,89 +2,22 @@
 
 `z1` and `z2` are [B, D] views of the same samples. Each of the 2B anchors has its other view as
 its positive, p_i = exp(cos/t), and the other N = 2B − 2 rows as negatives, e_ij = exp(cos/t).
-Every function also takes the keywords of `wcl_fast.options.Common`.
 """
 
 from typing import Unpack
 
-import torch
 from torch import Tensor
 
-from wcl_fast import checks, reference
-from wcl_fast.call import Call
-from wcl_fast.checks import Scalar
-from wcl_fast.engine import by_view, log1p_exp, reduce_pairs
+from wcl_fast import reference
+from wcl_fast.call import Call, input_names
+from wcl_fast.losses.guides import Guide, with_guide
 from wcl_fast.options import Common
+from wcl_fast.reference import PairWeight
+from wcl_kernels.losses import hcl, softmax, wcl
+from wcl_kernels.problem import TWO_VIEWS, Inputs, Scalar
 
-DIFFICULTIES = ("similarity", "distance")
-_LINEAR_FROM = 60.0  # beyond this log-ratio, 1 and τ⁺·N vanish beside the sum even in float64
-
-
-def _debiased(log_sum: Tensor, positive: Tensor, n: int, scale: Scalar, tau_plus: float, weight: Scalar = 1) -> Tensor:
-    """log(1 + debias(weight·S) / p), from log S and log p."""
-    log_ratio = log_sum - positive
-    excess = (log_ratio - _LINEAR_FROM).relu()
-    ratio = (log_ratio - excess).exp() * (weight / (1 - tau_plus)) - n * (tau_plus / (1 - tau_plus))
-    floor = (-scale - positive).exp() * n
-    return by_view(torch.where(ratio < floor, floor, ratio).log1p() + excess)
-
-
-def nt_xent_loss(z1: Tensor, z2: Tensor, *, temperature: Scalar = 0.5, **common: Unpack[Common]) -> Tensor:
-    """NT-Xent (SimCLR; Chen et al. 2020, equation 1): G_i = Σ_j e_ij."""
-    call = Call({"z1": z1, "z2": z2}, common)
-    t = call.scalar("temperature", temperature)
-    if call.backend == "reference":
-        return call.reduce(call.dense(reference.nt_xent, t))
-    log_sum, positive = reduce_pairs(call, "log_sum_exp", "views", scale=1 / t)
-    return call.reduce(by_view(log1p_exp(log_sum - positive)))
-
-
-def debiased_loss(
-    z1: Tensor,
-    z2: Tensor,
-    *,
-    temperature: Scalar = 0.5,
-    tau_plus: float = 0.1,
-    negative_weight: float = 1.0,
-    **common: Unpack[Common],
-) -> Tensor:
-    """The debiased contrastive loss (DCL; Chuang et al. 2020): G_i = debias(negative_weight · Σ_j e_ij).
-
-    debias(S) = max((S − τ⁺·N·p_i) / (1 − τ⁺), N·exp(−1/t)). A `negative_weight` of 1.5 is the
-    constant-weight control for WCL.
-    """
-    call = Call({"z1": z1, "z2": z2}, common)
-    t = call.scalar("temperature", temperature)
-    tau_plus = checks.at_least_zero("tau_plus", tau_plus, below=1)
-    weight = checks.above("negative_weight", negative_weight)
-    if call.backend == "reference":
-        return call.reduce(call.dense(reference.debiased, t, tau_plus, weight))
-    log_sum, positive = reduce_pairs(call, "log_sum_exp", "views", scale=1 / t)
-    return call.reduce(_debiased(log_sum, positive, 2 * call.batch - 2, 1 / t, tau_plus, weight))
-
-
-def hard_negative_loss(
-    z1: Tensor,
-    z2: Tensor,
-    *,
-    temperature: Scalar = 0.5,
-    tau_plus: float = 0.1,
-    beta: float = 1.0,
-    **common: Unpack[Common],
-) -> Tensor:
-    """The hard-negative loss (HCL; Robinson et al. 2020): G_i = debias(N · Σ_j e_ij^(1+β) / Σ_j e_ij^β)."""
-    call = Call({"z1": z1, "z2": z2}, common)
-    t = call.scalar("temperature", temperature)
-    tau_plus = checks.at_least_zero("tau_plus", tau_plus, below=1)
-    beta = checks.at_least_zero("beta", beta)
-    if call.backend == "reference":
-        return call.reduce(call.dense(reference.hard_negative, t, tau_plus, beta))
-    n = 2 * call.batch - 2
-    if beta == 0:  # the second sum is N, and needs no sweep
-        log_sum, positive = reduce_pairs(call, "log_sum_exp", "views", scale=1 / t)
-        return call.reduce(_debiased(log_sum, positive, n, 1 / t, tau_plus))
-    log_mean, positive = reduce_pairs(call, "tilted_mean", "views", scale=1 / t, parameter=beta)
-    return call.reduce(_debiased(log_mean, positive, n, 1 / t, tau_plus, n))
+VIEWS = input_names(first="z1", second="z2")
+WCL_INPUTS = input_names(first="z1", second="z2", guide_first="b1", guide_second="b2")
 
 
 def wcl_loss(
@@ -96,21 +29,165 @@ def wcl_loss(
     temperature: Scalar = 0.5,
     tau_plus: float = 0.1,
     difficulty: str = "similarity",
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
     **common: Unpack[Common],
 ) -> Tensor:
     """The weighted contrastive loss (WCL; Jang and Wang 2023): G_i = debias(Σ_j w_ij · e_ij).
 
     w_ij = 1 + u_ij / (u_ij + v_ij + 1e-6), where u_i and v_i are the anchor's L2-normalised rows of
-    difficulty scores under the main encoder and under the bias-amplifying one, whose embeddings
-    `b1` and `b2` may have another width. The score is exp(cos/t) for "similarity" and 2 − 2·cos for
-    "distance". No gradient flows through w, and none to `b1` or `b2`.
+    difficulty scores under the main encoder and under the bias-amplifying one. No gradient flows through w.
+
+    Args:
+        z1, z2: [B, D], the main encoder's embeddings of two views.
+        b1, b2: [B, D_b], the bias-amplifying encoder's. They get no gradient.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        tau_plus: τ⁺, the expected share of false negatives: see `debiased_loss`.
+        difficulty: The score is exp(cos/t) for "similarity", and 2 − 2·cos for "distance".
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [2B] losses, those of `z1` first.
+
+    Example:
+        >>> z1, z2, b1, b2 = torch.randn(4, 256, 128)
+        >>> wcl_fast.wcl_loss(z1, z2, b1, b2, temperature=0.2, reduction="none").shape
+        torch.Size([512])
     """
-    b1, b2 = (b.detach() if isinstance(b, Tensor) else b for b in (b1, b2))
-    call = Call({"z1": z1, "z2": z2, "b1": b1, "b2": b2}, common)
-    t = call.scalar("temperature", temperature)
-    tau_plus = checks.at_least_zero("tau_plus", tau_plus, below=1)
-    checks.choice("difficulty", difficulty, DIFFICULTIES)
+    inputs = Inputs(z1, z2, guide_first=b1, guide_second=b2, mask=mask, ids=ids, weights=candidate_weight)
+    options = {"temperature": temperature, "tau_plus": tau_plus, "difficulty": difficulty}
+    call = Call("wcl_loss", WCL_INPUTS, inputs, options, common)
+    tau_plus = call.options["tau_plus"]
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.wcl, t, tau_plus, difficulty))
-    log_sum, positive = reduce_pairs(call, f"{difficulty}_weighted", "views", scale=1 / t)
-    return call.reduce(_debiased(log_sum, positive, 2 * call.batch - 2, 1 / t, tau_plus))
+        return call.reduce(call.dense(reference.wcl, call.scalar("temperature"), tau_plus, difficulty))
+    maths = wcl.BY_SIMILARITY if difficulty == "similarity" else wcl.BY_DISTANCE
+    return call.fused(maths, TWO_VIEWS, softmax.DebiasedOptions(tau_plus, negative_weight=1.0))
+
+
+def nt_xent_loss(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    temperature: Scalar = 0.5,
+    pair_weight: PairWeight = None,
+    guide: Guide = None,
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """NT-Xent (SimCLR; Chen et al. 2020, equation 1): G_i = Σ_j e_ij.
+
+    Args:
+        z1, z2: [B, D], the embeddings of two views.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        pair_weight: A function that gives each negative's e a weight: see `wcl_fast.op`.
+        guide: Another encoder's embeddings of `(z1, z2)`, of any width, for `pair_weight` to read.
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [2B] losses, those of `z1` first.
+
+    Example:
+        >>> z = torch.eye(4)
+        >>> wcl_fast.nt_xent_loss(z, z, temperature=0.5)  # log(1 + 6/e²)
+        tensor(0.5944)
+    """
+    inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
+    options = {"temperature": temperature, "pair_weight": pair_weight}
+    call = Call("nt_xent_loss", *with_guide(VIEWS, inputs, guide, pair_weight), options, common)
+    if call.backend == "reference":
+        return call.reduce(call.dense(reference.debiased, call.scalar("temperature"), None, 1.0, pair_weight))
+    return call.fused(softmax.SOFTMAX, TWO_VIEWS)
+
+
+def debiased_loss(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    temperature: Scalar = 0.5,
+    tau_plus: float = 0.1,
+    negative_weight: float = 1.0,
+    pair_weight: PairWeight = None,
+    guide: Guide = None,
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """The debiased contrastive loss (DCL; Chuang et al. 2020): G_i = debias(negative_weight · Σ_j e_ij).
+
+    debias(S) = max((S − τ⁺·N·p_i) / (1 − τ⁺), N·exp(−1/t)).
+
+    Args:
+        z1, z2: [B, D], the embeddings of two views.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        tau_plus: τ⁺, the expected share of false negatives, in [0, 1).
+        negative_weight: One weight for all negatives. 1.5 is the constant-weight control for WCL.
+        pair_weight, guide: As in `nt_xent_loss`. The weights leave N as it is.
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [2B] losses, those of `z1` first.
+
+    Example:
+        >>> z = torch.eye(4)
+        >>> wcl_fast.debiased_loss(z, z, tau_plus=0.1)
+        tensor(0.2115)
+    """
+    inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
+    options = {"temperature": temperature, "tau_plus": tau_plus, "negative_weight": negative_weight}
+    options |= {"pair_weight": pair_weight}  # type: ignore[dict-item]
+    call = Call("debiased_loss", *with_guide(VIEWS, inputs, guide, pair_weight), options, common)
+    numbers = softmax.DebiasedOptions(call.options["tau_plus"], call.options["negative_weight"])
+    if call.backend == "reference":
+        return call.reduce(call.dense(reference.debiased, call.scalar("temperature"), *numbers, pair_weight))
+    return call.fused(softmax.DEBIASED, TWO_VIEWS, numbers)
+
+
+def hard_negative_loss(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    temperature: Scalar = 0.5,
+    tau_plus: float = 0.1,
+    beta: Scalar = 1.0,
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """The hard-negative loss (HCL; Robinson et al. 2020): G_i = debias(N · Σ_j e_ij^(1+β) / Σ_j e_ij^β).
+
+    Args:
+        z1, z2: [B, D], the embeddings of two views.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        tau_plus: τ⁺, the expected share of false negatives: see `debiased_loss`.
+        beta: β ≥ 0, how much hard negatives gain. As a tensor it can follow a schedule under
+            `torch.compile`. It gets no gradient.
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [2B] losses, those of `z1` first.
+
+    Example:
+        >>> z1, z2 = torch.randn(2, 256, 128)
+        >>> bool(wcl_fast.hard_negative_loss(z1, z2, beta=1.0) > wcl_fast.debiased_loss(z1, z2))
+        True
+    """
+    inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
+    options = {"temperature": temperature, "tau_plus": tau_plus, "beta": beta}
+    call = Call("hard_negative_loss", VIEWS, inputs, options, common)
+    tau_plus, beta = call.options["tau_plus"], call.options["beta"]
+    if call.backend == "reference":
+        return call.reduce(
+            call.dense(reference.hard_negative, call.scalar("temperature"), tau_plus, call.scalar("beta"))
+        )
+    if not isinstance(beta, Tensor) and beta == 0:  # the second sum is N, and needs no exponentials
+        return call.fused(softmax.DEBIASED, TWO_VIEWS, softmax.DebiasedOptions(tau_plus, negative_weight=1.0))
+    return call.fused(hcl.HARD_NEGATIVE, TWO_VIEWS, hcl.HardOptions(tau_plus, beta))

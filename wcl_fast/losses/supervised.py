@@ -5,34 +5,82 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from wcl_fast import reference
-from wcl_fast.call import Call
-from wcl_fast.checks import Scalar
-from wcl_fast.engine import log1p_exp, reduce_pairs
+from wcl_fast import checks, reference
+from wcl_fast.call import Call, input_names
 from wcl_fast.options import Common
+from wcl_kernels.losses import labelled
+from wcl_kernels.problem import ONE_SET, Inputs, Scalar
+
+LABELLED = input_names(first="embeddings", ids="labels")
 
 
-def supcon_loss(embeddings: Tensor, labels: Tensor, *, temperature: Scalar = 0.1, **common: Unpack[Common]) -> Tensor:
+def supcon_loss(
+    embeddings: Tensor,
+    labels: Tensor | None = None,
+    *,
+    temperature: Scalar = 0.1,
+    mask: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
     """SupCon (Khosla et al. 2020): log Σ_{j≠i} exp(s_ij/t) − mean_p s_ip/t, over the rows p with anchor i's label.
 
     An anchor with no positive has loss 0 and is left out of the mean. As in pytorch-metric-learning,
-    a batch with a single label has loss 0. Also takes the keywords of `Common`.
-    """
-    call = Call({"embeddings": embeddings}, common, labels)
-    t = call.scalar("temperature", temperature)
-    labels = call.everywhere(labels.long().contiguous())
-    ordered = labels.sort().values
-    label_ids = torch.searchsorted(ordered, labels)
-    positives = torch.searchsorted(ordered, labels, right=True) - label_ids - 1
-    positives = positives * (positives < call.batch - 1)
-    anchors = (positives > 0).sum().clamp_min(1)
-    if call.backend == "reference":
-        return call.reduce(call.dense(reference.supcon, labels, t), anchors)
+    a batch with a single label has loss 0.
 
-    sums, itself = reduce_pairs(call, "labelled_sums", "set", scale=1 / t, labels=label_ids.to(call.dtype))
-    log_others, log_alike, logits_alike = sums.unbind()
-    count = call.own(positives)
-    log_alike = torch.where(count > 0, log_alike, 0)
-    # Two terms that are never negative, so a tiny loss keeps its digits. The second is 0 for a lone positive.
-    losses = log1p_exp(log_others - log_alike) + (log_alike - logits_alike / count.clamp_min(1)) * (count > 1)
-    return call.reduce((losses * (count > 0) + 0 * itself)[None], anchors)
+    Args:
+        embeddings: [B, D], or [B, V, D] with V views of each sample.
+        labels: [B] integers. With views they may be left out, and each sample is then a class.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        mask: [B]: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [B] or [V·B] losses, those of the first view first.
+
+    Example:
+        >>> views = torch.randn(32, 2, 16)
+        >>> with_views = wcl_fast.supcon_loss(views, temperature=0.5)
+        >>> torch.allclose(with_views, wcl_fast.nt_xent_loss(views[:, 0], views[:, 1], temperature=0.5))
+        True
+    """
+    inputs = Inputs(embeddings, mask=mask, ids=labels)
+    call = Call("supcon_loss", LABELLED, inputs, {"temperature": temperature}, common, with_views=True)
+    views = 1
+    if embeddings.dim() == 3:
+        views = embeddings.shape[1]
+        _make_rows_of_views(call, views)
+    elif labels is None:
+        raise TypeError("labels must be a torch.Tensor unless embeddings is 3-D (batch, views, width), got None")
+
+    if call.backend == "reference":
+        losses = call.dense(reference.supcon, call.scalar("temperature"))
+    elif call.samples is None and call.reduction != "none":
+        return call.fused(labelled.SUPCON, ONE_SET)
+    else:
+        losses = call.per_anchor(labelled.SUPCON, ONE_SET)
+    by_view = losses.view(embeddings.shape[0], views).T
+    return call.reduce(by_view, _counted_anchors(call) if call.reduction == "mean" else None)
+
+
+def _make_rows_of_views(call: Call, views: int) -> None:
+    first, mask, labels = call.inputs.first, call.inputs.mask, call.inputs.ids
+    checks.row_count("embeddings, with all its views,", call.batch * views)
+    if labels is None:
+        labels = torch.arange(first.shape[0], device=first.device) + (call.samples.start if call.samples else 0)
+
+    def repeated(x: Tensor) -> Tensor:
+        return x[:, None].expand(-1, views).flatten()
+
+    call.inputs = Inputs(first.flatten(0, 1), mask=None if mask is None else repeated(mask), ids=repeated(labels))
+    call.batch *= views
+    call.samples = call.samples and call.samples.repeated(views)
+
+
+def _counted_anchors(call: Call) -> Tensor:
+    """How many rows of all ranks have both a positive and a negative."""
+    assert call.inputs.ids is not None
+    labels, mask = call.everywhere(call.inputs.ids).contiguous(), call.inputs.mask
+    classes = torch.searchsorted(labels.sort().values, labels)
+    live = torch.ones_like(labels) if mask is None else call.everywhere(mask).long()
+    sizes = torch.zeros_like(labels).index_add(0, classes, live)
+    return (sizes * ((sizes > 1) & (sizes < live.sum()))).sum()

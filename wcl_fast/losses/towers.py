@@ -1,15 +1,23 @@
-"""Losses between two towers, whose rows match one to one. Every function also takes the keywords of `Common`."""
+"""Losses between two towers, whose rows match one to one."""
 
+import math
 from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from wcl_fast import checks, reference
-from wcl_fast.call import Call
-from wcl_fast.checks import Scalar
-from wcl_fast.engine import log1p_exp, reduce_pairs
+from wcl_fast import reference
+from wcl_fast.call import Call, input_names
+from wcl_fast.losses.guides import Guide, with_guide
 from wcl_fast.options import Common
+from wcl_fast.reference import PairWeight
+from wcl_fast.rows import unit_rows
+from wcl_kernels import expression, op
+from wcl_kernels.losses import labelled, logistic, softmax
+from wcl_kernels.problem import BOTH_TOWERS, TOWERS, Inputs, Layout, Scalar
+
+RETRIEVAL = input_names(first="query", second="key", negatives="negatives")
+IMAGE_AND_TEXT = input_names(first="image", second="text")
 
 
 def info_nce_loss(
@@ -19,47 +27,155 @@ def info_nce_loss(
     *,
     temperature: Scalar = 0.07,
     gather_negatives: bool = True,
+    in_batch: bool = True,
+    normalize: bool = True,
+    pair_weight: PairWeight = None,
+    guide: Guide = None,
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
     **common: Unpack[Common],
 ) -> Tensor:
-    """InfoNCE (van den Oord et al. 2018): each query against all keys, plus the [K, D] `negatives`.
+    """InfoNCE (van den Oord et al. 2018): the cross-entropy of each query's own key among the keys and `negatives`.
 
-    With `gather_distributed=True` the ranks' `negatives` are pooled like their keys. Pass
-    `gather_negatives=False` when every rank holds the same ones, such as a MoCo queue.
+    Args:
+        query, key: [B, D].
+        negatives: [K, D] that every query meets, or [B, K, D] with each query's own.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        gather_negatives: Whether `gather_distributed` pools the ranks' [K, D] negatives like their keys.
+            Pass False when every rank holds the same ones, such as a MoCo queue.
+        in_batch: False leaves the other queries' keys out, so that only `negatives` are negatives.
+        normalize: False takes dot products in place of cosines.
+        pair_weight: A function that gives each negative's exponential a weight: see `wcl_fast.op`.
+        guide: Another encoder's embeddings of `(query, key)`, or of `(query, key, negatives)`, for `pair_weight`.
+        mask: [B]: see `wcl_fast`.
+        ids, candidate_weight: [B], or [B + K] to go on over [K, D] negatives: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [B] losses.
+
+    Example:
+        >>> query, queue = torch.eye(2), -torch.eye(2)
+        >>> wcl_fast.info_nce_loss(query, query, queue, temperature=1.0, in_batch=False)  # log(1 + 1/e + 1/e²)
+        tensor(0.4076)
     """
-    call = Call({"query": query, "key": key} | ({} if negatives is None else {"negatives": negatives}), common)
-    t = call.scalar("temperature", temperature)
-    checks.flag("gather_negatives", gather_negatives)
-    if not gather_negatives:
-        call.shards.pop("negatives", None)
+    inputs = Inputs(query, key, negatives, mask=mask, ids=ids, weights=candidate_weight)
+    options = {"temperature": temperature, "gather_negatives": gather_negatives, "in_batch": in_batch}
+    options |= {"normalize": normalize, "pair_weight": pair_weight}  # type: ignore[dict-item]
+    call = Call("info_nce_loss", *with_guide(RETRIEVAL, inputs, guide, pair_weight), options, common)
+    if negatives is None and not in_batch:
+        raise ValueError("in_batch=False leaves only `negatives` as negatives, but negatives is None")
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.info_nce, *([None] if negatives is None else []), t))
-    log_sum, positive = reduce_pairs(call, "log_sum_exp", "towers", scale=1 / t)
-    if negatives is not None and call.rows("negatives") > 0:
-        log_queue, _ = reduce_pairs(call, "log_sum_exp", "queue", scale=1 / t, names=("query", "negatives"))
-        log_sum = torch.cat([log_sum, log_queue]).logsumexp(0, keepdim=True)
-    return call.reduce(log1p_exp(log_sum - positive))
+        return call.reduce(call.dense(reference.info_nce, call.scalar("temperature"), normalize, in_batch, pair_weight))
+    if negatives is not None and negatives.dim() == 3:
+        return call.reduce(_with_own_negatives(call))
+    return call.fused(softmax.SOFTMAX, Layout(in_batch=in_batch))
 
 
-def clip_loss(image: Tensor, text: Tensor, logit_scale: Scalar, **common: Unpack[Common]) -> Tensor:
-    """CLIP (Radford et al. 2021): the mean cross-entropy of both directions. `logit_scale` arrives exponentiated."""
-    call = Call({"image": image, "text": text}, common)
-    scale = call.scalar("logit_scale", logit_scale)
+def _with_own_negatives(call: Call) -> Tensor:
+    """Those take no more work than reading them, so they join the loss over the keys in plain PyTorch."""
+
+    def cosines(query: Tensor, key: Tensor, negatives: Tensor, normalize: bool) -> tuple[Tensor, Tensor]:
+        if normalize:
+            query, key, negatives = unit_rows(query), unit_rows(key), unit_rows(negatives)
+        return (query[:, None] * negatives).sum(2), (query * key).sum(1, keepdim=True)
+
+    # Both parts of the query's gradient, which nearly cancel, are added before it is rounded to the query's dtype.
+    query, key, negatives, *guides = (x if x is None else call.widened(x) for x in call.inputs[:6])
+    cos, positive = cosines(query, key, negatives, call.options["normalize"])  # type: ignore[arg-type]
+    log_ratios = (cos - positive) / call.scalar("temperature")
+    if call.weight.steps:
+        with torch.no_grad():
+            guided = (None, None) if guides[0] is None else cosines(*guides, True)  # type: ignore[call-arg, arg-type]
+            constants = [cos.new_full((), value) for value in call.weight.constants]
+            weights = expression.evaluate(call.weight.steps, expression.WeightInputs(cos, positive, *guided), constants)
+        log_ratios = log_ratios + weights.log().clamp_min(-1e30)
+
+    over_keys = torch.where(positive.T.isfinite(), 0, math.nan)
+    if call.options["in_batch"]:
+        call.inputs = call.inputs._replace(first=query, second=key, negatives=None, guide_negatives=None)  # type: ignore[arg-type]
+        call.negatives = None
+        over_keys = call.per_anchor(softmax.SOFTMAX, TOWERS)
+    return call.masked(over_keys + op.softplus(log_ratios.logsumexp(1) - over_keys))
+
+
+def clip_loss(
+    image: Tensor,
+    text: Tensor,
+    logit_scale: Scalar,
+    *,
+    normalize: bool = True,
+    same_id: str = "skip",
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """CLIP (Radford et al. 2021): the mean cross-entropy of both directions.
+
+    Args:
+        image, text: [B, D].
+        logit_scale: 1/t, already exponentiated: a number or a tensor with one element, which may be learnt.
+        normalize: False takes dot products in place of cosines.
+        same_id: Samples with the anchor's id are left out ("skip"), or share its target evenly ("positive").
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [2B] losses, those of the images first.
+
+    Example:
+        >>> features = torch.eye(4)
+        >>> wcl_fast.clip_loss(features, features, logit_scale=2.0)  # log(1 + 3/e²)
+        tensor(0.3408)
+    """
+    inputs = Inputs(image, text, mask=mask, ids=ids, weights=candidate_weight)
+    options = {"logit_scale": logit_scale, "normalize": normalize, "same_id": same_id}
+    call = Call("clip_loss", IMAGE_AND_TEXT, inputs, options, common)
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.clip, scale))
-    log_sums, positive = reduce_pairs(call, "log_sum_exp", "both_towers", scale=scale)
-    return call.reduce(log1p_exp(log_sums - positive))
+        return call.reduce(call.dense(reference.clip, call.scalar("logit_scale"), normalize, same_id))
+    return call.fused(
+        labelled.CLIP_BY_ID if same_id == "positive" and ids is not None else softmax.SOFTMAX, BOTH_TOWERS
+    )
 
 
 def siglip_loss(
-    image: Tensor, text: Tensor, logit_scale: Scalar, logit_bias: Scalar, **common: Unpack[Common]
+    image: Tensor,
+    text: Tensor,
+    logit_scale: Scalar,
+    logit_bias: Scalar,
+    *,
+    normalize: bool = True,
+    same_id: str = "skip",
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    **common: Unpack[Common],
 ) -> Tensor:
-    """SigLIP (Zhai et al. 2023): for each image, the binary cross-entropies of its pairs with every text, summed."""
-    call = Call({"image": image, "text": text}, common)
-    scale = call.scalar("logit_scale", logit_scale)
-    bias = call.scalar("logit_bias", logit_bias, positive=False)
+    """SigLIP (Zhai et al. 2023): for each image, the binary cross-entropies of its pairs with every text, summed.
+
+    Args:
+        image, text: [B, D].
+        logit_scale, logit_bias: A pair's logit is logit_scale · cos + logit_bias. Each is a number or a tensor with
+            one element, which may be learnt. The scale is already exponentiated.
+        normalize: False takes dot products in place of cosines.
+        same_id: Pairs with one id are left out ("skip"), or labelled as matches ("positive").
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [B] losses, one for each image.
+
+    Example:
+        >>> features = torch.eye(4)
+        >>> wcl_fast.siglip_loss(features, features, logit_scale=10.0, logit_bias=-10.0)
+        tensor(0.6933)
+    """
+    inputs = Inputs(image, text, mask=mask, ids=ids, weights=candidate_weight)
+    options = {"logit_scale": logit_scale, "logit_bias": logit_bias, "normalize": normalize, "same_id": same_id}
+    call = Call("siglip_loss", IMAGE_AND_TEXT, inputs, options, common)
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.siglip, scale, bias))
-    if not isinstance(bias, Tensor):
-        bias = torch.full((), bias, dtype=call.dtype, device=call.device)
-    total, positive = reduce_pairs(call, "biased_softplus", "towers", scale=scale, bias=bias)
-    return call.reduce(total + log1p_exp(-(positive + bias)))
+        scale, bias = call.scalar("logit_scale"), call.scalar("logit_bias")
+        return call.reduce(call.dense(reference.siglip, scale, bias, normalize, same_id))
+    return call.fused(logistic.SIGLIP_BY_ID if same_id == "positive" and ids is not None else logistic.SIGLIP, TOWERS)

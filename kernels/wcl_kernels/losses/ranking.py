@@ -1,0 +1,45 @@
+"""Two questions about the order of an anchor's negatives. Their answers stand in the place of a loss."""
+
+import math
+from typing import NamedTuple
+
+from wcl_kernels import op
+from wcl_kernels.maths import NO_PEAK, Anchor, Nothing, Outcome, Pair, PairLoss, Pass, Value
+
+
+class Choice(NamedTuple):
+    key: Value
+    column: Value
+
+
+def semi_hard(pair: Pair) -> Choice:
+    """The key ranks the negatives below the positive by similarity, and under them the others in reverse."""
+    return Choice(key=op.where(pair.cos < pair.positive, pair.cos, -3 - pair.cos), column=pair.column)
+
+
+def chosen_column(sums: Choice, anchor: Anchor) -> Outcome:
+    """−1 for an anchor with no negatives."""
+    return Outcome(loss=op.where(sums.key > NO_PEAK, sums.column, -1.0), slopes=Nothing(), by_positive=0.0)
+
+
+SEMI_HARD = PairLoss("semi_hard", Pass(semi_hard, ignored_at=math.inf, picks=True), chosen_column)
+
+
+class RankOptions(NamedTuple):
+    tie: Value  # cosines this close are equal: rounding must not put a copy of the positive ahead of it
+
+
+class Ahead(NamedTuple):
+    ahead: Value
+
+
+def ahead(pair: Pair) -> Ahead:
+    """A NaN counts as ahead."""
+    return Ahead(1 - op.number(pair.cos <= pair.positive + pair.options.tie, pair.cos))
+
+
+def rank(sums: Ahead, anchor: Anchor) -> Outcome:
+    return Outcome(loss=sums.ahead, slopes=Nothing(), by_positive=0.0)
+
+
+POSITIVE_RANK = PairLoss("positive_rank", Pass(ahead, reads_options=True), rank, options=RankOptions)

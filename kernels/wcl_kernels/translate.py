@@ -1,0 +1,52 @@
+"""Handing a loss's maths, and other compile-time choices, to Triton."""
+
+import dataclasses
+import functools
+import hashlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from wcl_kernels import op, triton_op
+
+
+@functools.cache
+def for_triton(function: Callable[..., Any]) -> Any:
+    """The same source as a device function, in a scope where `op`, numbers and other such functions are Triton's."""
+    # Triton evaluates annotations, and knows only its own types. Its interpreter looks for the language in the scope.
+    scope = function.__globals__ | {"Value": tl.tensor, "Record": tl.tuple, "tl": tl}
+    for name in function.__code__.co_names:
+        value = scope.get(name)
+        if value is op:
+            scope[name] = triton_op
+        elif isinstance(value, int | float):
+            scope[name] = value if triton.knobs.runtime.interpret else tl.constexpr(value)
+        elif isinstance(value, types.FunctionType):
+            scope[name] = None if value is function else for_triton(value)  # its own name is an attribute of `op`
+    return triton.jit(types.FunctionType(function.__code__, scope))
+
+
+class Variant:
+    """The base of frozen dataclasses that a kernel takes as one constexpr argument.
+
+    Triton tells compiled kernels apart by `cache_key` and by `repr`, so both cover the source of every function here.
+    """
+
+    @functools.cached_property
+    def cache_key(self) -> str:
+        values = [getattr(self, field.name) for field in dataclasses.fields(self)]  # type: ignore[arg-type]
+        return hashlib.sha256(repr([_identity(value) for value in values]).encode()).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}_{self.cache_key[:20]}"
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, type):
+        return value._fields  # type: ignore[attr-defined]
+    if isinstance(value, tuple):
+        return [_identity(each) for each in value]
+    return getattr(value, "cache_key", value)

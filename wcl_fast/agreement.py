@@ -1,0 +1,103 @@
+"""Comparing a call across ranks, so that all go on or all raise the same error."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from wcl_fast.checks import EMBEDDINGS, FLOAT_DTYPES
+from wcl_fast.tracing import never_compiled
+from wcl_kernels.problem import Inputs
+
+
+class Summary(NamedTuple):
+    """What a rank sends in every call, as integers. A dtype code for each embedding follows."""
+
+    failed: int
+    digest: int  # of its description
+    rows: int
+    negative_rows: int
+
+
+class Agreed(NamedTuple):
+    rows: tuple[int, ...]  # of each rank
+    negative_rows: tuple[int, ...]
+    dtypes: dict[str, torch.dtype]  # for each embedding, one that holds it on every rank
+
+
+def _needs_gradient(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+
+
+def describe(loss: str, names: Inputs, inputs: Inputs, options: dict[str, Any]) -> dict[str, Any]:
+    """All that must be the same on every rank, by the demand that an error would make."""
+    found: dict[str, Any] = {"every rank must call the same loss": loss}
+    for name, value in options.items():
+        shown = f"tensor({value.item()!r})" if isinstance(value, Tensor) else value
+        found[f"{name} must be the same on every rank"] = shown
+        found[f"{name} must require a gradient on every rank or on none"] = _needs_gradient(value)
+    for field, name, x in zip(Inputs._fields, names, inputs, strict=True):
+        if name is not None:
+            found[f"{name} must be given on every rank or on none"] = x is not None
+            if x is not None and field in EMBEDDINGS:
+                found[f"{name} must have the same width on every rank"] = x.shape[-1]
+                found[f"{name} must have the same number of rows for each sample on every rank"] = list(x.shape[1:-1])
+                found[f"{name} must require a gradient on every rank or on none"] = _needs_gradient(x)
+    return found
+
+
+def _exchange_device(inputs: Inputs, group: Any) -> torch.device:
+    """The CPU where the group can use it, as that leaves the GPU's queue alone."""
+    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    devices = [x.device for x in inputs if isinstance(x, Tensor) and x.device.type in kinds]
+    return devices[0] if devices else torch.device(kinds[0])
+
+
+@never_compiled
+def agree(check: Callable[[], dict[str, Any]], inputs: Inputs, group: Any) -> Agreed:
+    """`check` checks this rank's call, and returns its description."""
+    problem, description = None, {}
+    mine, codes = Summary(1, 0, 0, 0), [0] * len(EMBEDDINGS)
+    try:
+        description = check()
+        digest = int.from_bytes(hashlib.sha256(repr(description).encode()).digest()[:7])
+        mine = Summary(0, digest, len(inputs.first), 0 if inputs.negatives is None else len(inputs.negatives))
+        codes = [0 if (x := getattr(inputs, field)) is None else FLOAT_DTYPES.index(x.dtype) for field in EMBEDDINGS]
+    except (TypeError, ValueError) as error:
+        problem = error
+
+    world, device = dist.get_world_size(group), _exchange_device(inputs, group)
+    sent = torch.tensor([*mine, *codes], device=device)
+    parts = [torch.empty_like(sent) for _ in range(world)]
+    dist.all_gather(parts, sent, group=group)
+    by_rank = torch.stack(parts, 1).tolist()
+    ranks, codes_by_rank = Summary(*by_rank[: len(mine)]), by_rank[len(mine) :]
+
+    if any(ranks.failed) or len(set(ranks.digest)) > 1:  # type: ignore[call-overload]
+        details: list[Any] = [None] * world
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            dist.all_gather_object(details, (problem, description), group=group)
+        raise _first_difference(*zip(*details, strict=True))
+
+    def common_dtype(found: list[int]) -> torch.dtype:
+        return FLOAT_DTYPES[found[0] if len(set(found)) == 1 else max(FLOAT_DTYPES.index(torch.float32), *found)]
+
+    dtypes = dict(zip(EMBEDDINGS, map(common_dtype, codes_by_rank), strict=True))
+    return Agreed(tuple(ranks.rows), tuple(ranks.negative_rows), dtypes)  # type: ignore[arg-type]
+
+
+def _first_difference(problems: tuple[Exception | None, ...], descriptions: tuple[dict[str, Any], ...]) -> Exception:
+    for rank, problem in enumerate(problems):
+        if problem is not None:
+            return type(problem)(f"on rank {rank}: {problem}")
+    demands = dict.fromkeys(demand for description in descriptions for demand in description)
+    by_demand = {demand: [description.get(demand) for description in descriptions] for demand in demands}
+    return next(
+        ValueError(f"{demand}, got {values}") for demand, values in by_demand.items() if len(set(map(repr, values))) > 1
+    )

@@ -1,0 +1,67 @@
+"""The schedule as a differentiable function. An eager call takes one `autograd.Function` and no dispatcher."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wcl_fast import operators, schedule
+from wcl_fast.schedule import Job
+from wcl_kernels.problem import BySide, Findings, Operands, Trained
+
+NO_FORWARD_MODE = 'the fast back ends have no forward-mode derivative and no torch.func; use backend="reference"'
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether a compiler, or a tensor that only stands for its data, is watching the operators."""
+    return torch.compiler.is_compiling() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or one of `torch.func`'s transforms is under way."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def evaluate(job: Job, trained: Trained) -> Tensor:
+    """The loss, with a gradient for the tensors in `trained`: this rank's part of the job's inputs."""
+    if is_traced(trained.first):
+        return operators.evaluate(job, trained)
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(NO_FORWARD_MODE)
+    return _Loss.apply(job, *trained)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: Job, *trained: Tensor | None) -> Tensor:
+        job = schedule.read_numbers(job)
+        plan = schedule.plan_for(job)
+        loss, operands, found = schedule.forward(plan, job.inputs, job.numbers)
+        ctx.plan, ctx.numbers, ctx.shards = plan, job.numbers, job.samples
+        learnt_options = [value for value in job.numbers.options if isinstance(value, Tensor)]  # to notice a change
+        ctx.save_for_backward(*trained, *operands, found.stats, found.scalars, *found.pulls, *learnt_options)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        trained, operands = (kind(*[next(saved) for _ in kind._fields]) for kind in (Trained, Operands))
+        found = Findings(next(saved), next(saved), BySide(*[next(saved) for _ in BySide._fields]))
+        arguments = (ctx.plan, trained, ctx.numbers, operands, found, upstream, ctx.shards)
+        if not torch.is_grad_enabled():
+            return None, *schedule.backward(*arguments)
+        return None, *_FirstDerivative.apply(arguments, upstream, *trained)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        raise RuntimeError(NO_FORWARD_MODE)
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """Under `create_graph`, gradients that depend on the inputs and refuse to be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, arguments: tuple[Any, ...], *depends_on: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(schedule.backward(*arguments))
+
+    backward = staticmethod(operators.refuse_second_derivative)

@@ -1,0 +1,116 @@
+"""The two-view losses that average a function of each pair, over all negatives or over one mined negative."""
+
+import math
+from typing import NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+
+from wcl_fast import reference
+from wcl_fast.call import Call
+from wcl_fast.losses.softmax import VIEWS
+from wcl_fast.operators import take_rows
+from wcl_fast.options import Common
+from wcl_fast.rows import unit_rows
+from wcl_kernels import op
+from wcl_kernels.losses import logistic, ranking, triplet
+from wcl_kernels.problem import TWO_VIEWS, Inputs, Scalar
+
+
+class Mined(NamedTuple):
+    """Cosines as [views, rows]."""
+
+    positive: Tensor
+    negative: Tensor
+    found: Tensor  # False for an anchor that has no negative
+
+    @staticmethod
+    def semi_hard(call: Call) -> "Mined":
+        """Only the choice needs a sweep."""
+        with torch.no_grad():
+            chosen = call.per_anchor(ranking.SEMI_HARD, TWO_VIEWS)
+        pairs = unit_rows(torch.stack([call.widened(x) for x in call.inputs[:2]], 1))  # type: ignore[arg-type]
+        candidates = call.everywhere(pairs).flatten(0, 1)
+        index = chosen.T.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)
+        negative = (pairs * take_rows(candidates, index).view_as(pairs)).sum(2).T
+        positive = (pairs[:, 0] * pairs[:, 1]).sum(1)
+        trusted = candidates.detach().sum().isfinite() & ~chosen.isnan()  # no choice made beside a NaN can be
+        return Mined(positive.where(trusted, math.nan), negative, chosen >= 0)
+
+
+def nt_logistic_loss(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    temperature: Scalar = 0.5,
+    mining: str = "all",
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """NT-Logistic (Chen et al. 2020, table 2): softplus(−s_i+/t) + mean_j softplus(s_ij/t).
+
+    Args:
+        z1, z2: [B, D], the embeddings of two views.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        mining: "all", or "semi_hard" to keep one negative: the most similar of those less similar than the
+            positive, or the least similar of all if there is none.
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [2B] losses, those of `z1` first.
+
+    Example:
+        >>> z = torch.eye(4)
+        >>> wcl_fast.nt_logistic_loss(z, z, temperature=0.5)  # softplus(−2) + softplus(0)
+        tensor(0.8201)
+    """
+    inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
+    call = Call("nt_logistic_loss", VIEWS, inputs, {"temperature": temperature, "mining": mining}, common)
+    if call.backend == "reference":
+        return call.reduce(call.dense(reference.nt_logistic, call.scalar("temperature"), mining))
+    if mining == "all":
+        return call.fused(logistic.NT_LOGISTIC, TWO_VIEWS)
+    t, mined = call.scalar("temperature"), Mined.semi_hard(call)
+    return call.reduce(call.masked(op.softplus(-mined.positive / t) + op.softplus(mined.negative / t) * mined.found))
+
+
+def margin_triplet_loss(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    margin: float = 0.4,
+    mining: str = "all",
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """The margin triplet loss (Chen et al. 2020, table 2): mean_j max(s_ij − s_i+ + margin, 0).
+
+    Args:
+        z1, z2: [B, D], the embeddings of two views.
+        margin: By how much, in cosine, the positive should lead.
+        mining: "all" or "semi_hard", as in `nt_logistic_loss`.
+        mask, ids, candidate_weight: [B] each: see `wcl_fast`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Returns:
+        The loss, or with `reduction="none"` [2B] losses, those of `z1` first.
+
+    Example:
+        >>> z = torch.eye(4)
+        >>> wcl_fast.margin_triplet_loss(z, z, margin=1.25)
+        tensor(0.2500)
+    """
+    inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
+    call = Call("margin_triplet_loss", VIEWS, inputs, {"margin": margin, "mining": mining}, common)
+    margin = call.options["margin"]
+    if call.backend == "reference":
+        return call.reduce(call.dense(reference.margin_triplet, margin, mining))
+    if mining == "all":
+        return call.fused(triplet.TRIPLET, TWO_VIEWS, triplet.TripletOptions(margin))
+    mined = Mined.semi_hard(call)
+    return call.reduce(call.masked((mined.negative - mined.positive + margin).relu() * mined.found))

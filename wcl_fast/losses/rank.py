@@ -1,0 +1,58 @@
+"""Retrieval accuracy without the matrix."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from wcl_fast import reference
+from wcl_fast.call import Call, input_names
+from wcl_kernels.losses import ranking
+from wcl_kernels.problem import TOWERS, TWO_VIEWS, Inputs
+
+NAMES = input_names(first="x1", second="x2")
+TIE = {torch.float32: 2e-6, torch.float64: 1e-14}  # a little more than a cosine's rounding error
+
+
+def positive_rank(
+    x1: Tensor,
+    x2: Tensor,
+    *,
+    views: bool = False,
+    mask: Tensor | None = None,
+    ids: Tensor | None = None,
+    backend: Literal["auto", "triton", "torch", "reference"] = "auto",
+    gather_distributed: bool = False,
+    process_group: Any = None,
+    even_batches: bool = False,
+) -> Tensor:
+    """For each anchor, how many negatives have a larger cosine than its positive.
+
+    So the mean of `rank == 0` is the top-1 accuracy, and that of `rank < k` the recall at k. A tie, to within 2e-6,
+    goes to the positive. An anchor that is not finite ranks behind all rows, and a masked one has rank 0.
+
+    Args:
+        x1, x2: [B, D]. Row i of one is the positive of row i of the other.
+        views: False ranks the rows of `x2` for each row of `x1`. True treats all 2B rows as `nt_xent_loss` does.
+        mask, ids: [B] each: see `wcl_fast`.
+        backend, gather_distributed, process_group, even_batches: As for the losses: see `wcl_fast`.
+
+    Returns:
+        [B] ranks as int64, or with `views` [2B], those of `x1` first.
+
+    Example:
+        >>> queries = torch.eye(3)
+        >>> keys = torch.tensor([[1.0, 0.0, 0.0], [0.0, 1.0, 3.0], [0.0, 1.0, 1.0]])
+        >>> wcl_fast.positive_rank(queries, keys)
+        tensor([0, 1, 1])
+    """
+    common = {"backend": backend, "precision": "exact", "gather_distributed": gather_distributed}
+    common |= {"process_group": process_group, "even_batches": even_batches}
+    with torch.no_grad():
+        call = Call("positive_rank", NAMES, Inputs(x1, x2, mask=mask, ids=ids), {"views": views}, common)
+        if call.backend == "reference":
+            ranks = call.dense(reference.positive_rank, views, TIE[call.dtype])
+        else:
+            layout = TWO_VIEWS if views else TOWERS
+            ranks = call.per_anchor(ranking.POSITIVE_RANK, layout, ranking.RankOptions(TIE[call.dtype]))
+        return ranks.nan_to_num(ranks.shape[0] * call.batch).flatten().long()

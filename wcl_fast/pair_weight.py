@@ -1,0 +1,175 @@
+"""Turning a user's weight function into steps that the fast back ends evaluate.
+
+The function is called once with symbols in place of tensors, and each operation on them is recorded. That needs
+no source text, and is repeated in every call of a loss, so a number that has changed is never stale.
+"""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from wcl_kernels.expression import LEAF, Step, WeightInputs
+
+MOST_STEPS = 200
+
+
+class Weight(NamedTuple):
+    steps: tuple[Step, ...]
+    constants: tuple[float, ...]
+
+
+NO_WEIGHT = Weight((), ())
+
+
+class _Tape:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.constants: list[float] = []
+
+    def add(self, operation: str, operands: tuple[int, ...], is_condition: bool = False) -> "Symbol":
+        if len(self.steps) == MOST_STEPS:
+            raise ValueError(f"it has more than {MOST_STEPS} operations")
+        self.steps.append(Step(operation, operands))
+        return Symbol(self, len(self.steps) - 1, is_condition)
+
+    def symbol(self, value: Any) -> "Symbol":
+        if isinstance(value, Symbol):
+            return value
+        if not isinstance(value, int | float | numbers.Real):
+            raise TypeError(
+                f"it uses a {type(value).__name__}, where only the pair's fields and plain numbers can be used"
+            )
+        self.constants.append(float(value))
+        return self.add(LEAF, (len(WeightInputs._fields) + len(self.constants) - 1,))
+
+    def as_number(self, value: Any) -> "Symbol":
+        found = self.symbol(value)
+        return (
+            self.add("where", (found.index, self.symbol(1).index, self.symbol(0).index))
+            if found.is_condition
+            else found
+        )
+
+
+def apply(operation: str, *values: Any, conditions: int = 0, is_condition: bool = False) -> "Symbol":
+    """Record an operation. Its first `conditions` operands must be results of comparisons, and the others numbers."""
+    tape = next(value for value in values if isinstance(value, Symbol)).tape
+    operands = [tape.symbol(value) for value in values]
+    for position, operand in enumerate(operands):
+        if position < conditions and not operand.is_condition:
+            raise TypeError("it uses a number where a comparison is needed; write for example (pair.cos > 0)")
+        if position >= conditions and operand.is_condition:
+            raise TypeError("it uses a comparison as a number; write op.where(comparison, 1.0, 0.0)")
+    return tape.add(operation, tuple([operand.index for operand in operands]), is_condition)
+
+
+class Symbol:
+    """A value that differs from pair to pair."""
+
+    __array_ufunc__ = None  # so that a numpy number on the left leaves the operation to this class
+
+    def __init__(self, tape: _Tape, index: int, is_condition: bool) -> None:
+        self.tape, self.index, self.is_condition = tape, index, is_condition
+
+    def __add__(self, other: Any) -> "Symbol":
+        return self._counting_true_as_one("add", other)
+
+    def __mul__(self, other: Any) -> "Symbol":
+        return self._counting_true_as_one("multiply", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def _counting_true_as_one(self, operation: str, other: Any) -> "Symbol":
+        """As PyTorch does beside a number. Between two comparisons, its + would mean `or`."""
+        if self.is_condition and isinstance(other, Symbol) and other.is_condition:
+            raise TypeError("it adds or multiplies two comparisons; combine them with & or |")
+        return apply(operation, self.tape.as_number(self), self.tape.as_number(other))
+
+    def __sub__(self, other: Any) -> "Symbol":
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: Any) -> "Symbol":
+        return apply("subtract", other, self)
+
+    def __truediv__(self, other: Any) -> "Symbol":
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Symbol":
+        return apply("divide", other, self)
+
+    def __neg__(self) -> "Symbol":
+        return apply("subtract", 0, self)
+
+    def __pos__(self) -> "Symbol":
+        return self
+
+    def __abs__(self) -> "Symbol":
+        return apply("absolute", self)
+
+    def __pow__(self, exponent: Any) -> "Symbol":
+        return apply("power", self, exponent)
+
+    def __rpow__(self, base: Any) -> "Symbol":
+        return apply("power", base, self)
+
+    def __lt__(self, other: Any) -> "Symbol":
+        return apply("less", self, other, is_condition=True)
+
+    def __le__(self, other: Any) -> "Symbol":
+        return apply("at_most", self, other, is_condition=True)
+
+    def __gt__(self, other: Any) -> "Symbol":
+        return apply("less", other, self, is_condition=True)
+
+    def __ge__(self, other: Any) -> "Symbol":
+        return apply("at_most", other, self, is_condition=True)
+
+    def __eq__(self, other: Any) -> "Symbol":  # type: ignore[override]
+        return apply("equal", self, other, is_condition=True)
+
+    def __ne__(self, other: Any) -> "Symbol":  # type: ignore[override]
+        return ~(self == other)
+
+    def __and__(self, other: Any) -> "Symbol":
+        return apply("both", self, other, conditions=2, is_condition=True)
+
+    def __or__(self, other: Any) -> "Symbol":
+        return apply("either", self, other, conditions=2, is_condition=True)
+
+    def __invert__(self) -> "Symbol":
+        return apply("opposite", self, conditions=1, is_condition=True)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "it branches on a value that differs from pair to pair; "
+            "write op.where for `if`, & and | for `and` and `or`, and op.minimum and op.maximum for min and max"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError("it passes a value of the pair to a function for plain numbers; use those of wcl_fast.op")
+
+
+class _SymbolicPair:
+    def __init__(self, tape: _Tape, guided: bool) -> None:
+        self._tape, self._guided = tape, guided
+
+    def __getattr__(self, name: str) -> Symbol:
+        if name not in WeightInputs._fields:
+            raise AttributeError(f"a pair has no {name!r}, only {', '.join(WeightInputs._fields)}")
+        if name.startswith("guide") and not self._guided:
+            raise AttributeError(f"it reads pair.{name}, but the loss was given no guide")
+        return self._tape.add(LEAF, (WeightInputs._fields.index(name),))
+
+
+def trace(function: Callable[[Any], Any], guided: bool) -> Weight:
+    tape = _Tape()
+    try:
+        result = function(_SymbolicPair(tape, guided))
+        if result is None:
+            raise TypeError("it returns nothing")
+        last = tape.as_number(result)
+    except Exception as error:
+        name = getattr(function, "__qualname__", repr(function))
+        hint = "A weight function may use arithmetic, comparisons, numbers and the functions of wcl_fast.op"
+        raise TypeError(f"pair_weight={name} cannot be compiled: {error}. {hint}") from error
+    return Weight(tuple(tape.steps[: last.index + 1]), tuple(tape.constants))

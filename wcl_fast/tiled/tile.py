@@ -1,0 +1,241 @@
+"""From a tile of dot products to a loss's terms and sums. `wcl_kernels.pairs` does the same in Triton."""
+
+import functools
+import math
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wcl_kernels import expression, op
+from wcl_kernels.expression import WeightInputs
+from wcl_kernels.maths import LN2, NO_PEAK, Pair, Pass, Peaks, Record, Value, returned_type
+from wcl_kernels.problem import Given, Numbers, Operands, Problem, Sweep
+
+ROWS, COLUMNS = 1, 0  # the dimension that is summed when the rows, or the columns, are the anchors
+
+
+class Area(NamedTuple):
+    """Where a tile lies, in rows of the operands."""
+
+    sweep: Sweep
+    rows: range
+    columns: range
+
+    def anchors(self, dim: int) -> range:
+        return self.rows if dim == ROWS else self.columns
+
+
+class Work(NamedTuple):
+    """What every tile of a call reads."""
+
+    problem: Problem
+    operands: Operands
+    stats: Tensor
+    numbers: Numbers  # with the scale itself, and not a temperature
+    gain_squared: Value  # a dot product is this times the cosine
+    product_dtype: torch.dtype
+
+    def record(self, kind: Any, row: int, span: range, dim: int | None = None) -> Record:
+        """Stats of the rows in `span`, as vectors or shaped to broadcast along `dim`."""
+        values = self.stats[row : row + len(kind._fields), span.start : span.stop]
+        return kind(*(values if dim is None else values.unsqueeze(dim + 1)).unbind())
+
+    def block(self, matrix: Tensor, span: range) -> Tensor:
+        return matrix[span.start : span.stop].to(self.product_dtype)
+
+
+class Terms(NamedTuple):
+    """A tile's terms in one direction, with their weights."""
+
+    values: Record
+    peaks: Peaks | None  # the tile's own, if the pass finds any
+    candidates: Tensor | None  # counted, if they differ from anchor to anchor
+    undirected: bool  # they serve the other direction as well
+
+
+@functools.cache
+def names_read(function: Callable[..., Any]) -> frozenset[str]:
+    """At least the fields of a `Pair` that a function reads. Each costs a pass over a tile, so no other is made."""
+    names = set(function.__code__.co_names)
+    helpers = [function.__globals__.get(name) for name in names]
+    return frozenset(
+        names.union(*(names_read(f) for f in helpers if isinstance(f, types.FunctionType) and f is not function))
+    )
+
+
+def _ones_where(compare: Callable[..., Tensor], a: Tensor, b: Value, like: Tensor) -> Tensor:
+    """A comparison as numbers. On a CPU that is several times as fast as one into booleans."""
+    return compare(a, b, out=torch.empty_like(like))
+
+
+class Tile:
+    def __init__(self, work: Work, area: Area) -> None:
+        self.work, self.area = work, area
+        self.dots = self._multiply(work.operands.main)
+        self.guide_dots = None if work.operands.guide is None else self._multiply(work.operands.guide)
+        self.powers: dict[str, Tensor] = {}  # bounded ones, which are the same in every pass and direction
+        self.same_id = None
+        if area.sweep.ids and (ids := work.operands.ids) is not None:
+            rows, columns = ids[area.rows.start : area.rows.stop, None], ids[area.columns.start : area.columns.stop]
+            self.same_id = _ones_where(torch.eq, rows, columns, self.dots)
+            self._fill_diagonal(self.same_id, 0)
+
+    @property
+    def size(self) -> int:
+        held = [self.dots, self.guide_dots, self.same_id, *self.powers.values()]
+        return self.dots.nbytes * len({id(x) for x in held if x is not None})
+
+    def _multiply(self, matrix: Tensor) -> Tensor:
+        rows, columns = self.work.block(matrix, self.area.rows), self.work.block(matrix, self.area.columns)
+        return torch.mm(rows, columns.T).to(matrix.dtype)
+
+    def _fill_diagonal(self, tile: Tensor, value: float) -> None:
+        sweep, rows, columns = self.area
+        top, left = rows.start - sweep.rows.whole.start, columns.start - sweep.columns.whole.start
+        if not (sweep.matched and top < left + len(columns) and left < top + len(rows)):
+            return
+        views = self.work.problem.layout.views
+        by_sample = tile.view(len(rows) // views, views, len(columns) // views, views)
+        by_sample.diagonal((top - left) // views, 0, 2).fill_(value)
+
+    def leave_out_own_samples(self, sweep_pass: Pass) -> None:
+        """Give the diagonal, and the pairs with one id unless they are positives, the cosine at which terms are 0."""
+        skipped = None if self.same_id is None or self.work.problem.loss.by_id else self.same_id.bool()
+        for dots in (self.dots, self.guide_dots):
+            if dots is not None and not any(dots is power for power in self.powers.values()):
+                self._fill_diagonal(dots, sweep_pass.ignored_at)
+                if skipped is not None:
+                    dots.masked_fill_(skipped, sweep_pass.ignored_at)
+
+    def _cosines(self, dots: Tensor) -> Tensor:
+        gain_squared = self.work.gain_squared
+        return dots if isinstance(gain_squared, float) and gain_squared == 1 else dots * (1 / gain_squared)
+
+    def _logits(self, dots: Tensor) -> Tensor:
+        """The dots are base-2 logits in an exponential loss, and natural ones in the others."""
+        logits, bias = dots * LN2 if self.work.problem.loss.exponential else dots, self.work.numbers.bias
+        return logits if isinstance(bias, float) and bias == 0 else logits + bias
+
+    def _bounded_power(self, name: str, dots: Tensor, spare: bool) -> Tensor:
+        if name not in self.powers:
+            self.powers[name] = dots.exp2_() if spare else dots.exp2()
+        return self.powers[name]
+
+    def _own_weight(self, anchor: Given, counts: Tensor) -> Tensor:
+        work = self.work
+        guide_cos = None if self.guide_dots is None else self._cosines(self.guide_dots)
+        inputs = WeightInputs(self._cosines(self.dots), anchor.positive, guide_cos, anchor.guide_positive)
+        constants = [self.dots.new_full((), value) for value in work.numbers.constants]
+        weight = expression.evaluate(work.problem.spec.steps, inputs, constants).to(self.dots.dtype)
+        return weight.where(weight >= 0, math.nan).where(counts != 0, 0)
+
+    def terms(self, sweep_pass: Pass, dim: int, finds_peaks: bool) -> Terms:
+        work, problem, loss = self.work, self.work.problem, self.work.problem.loss
+        anchors, reads, bounded = self.area.anchors(dim), names_read(sweep_pass.terms), problem.request.bounded
+        dots, guide_dots = self.dots, self.guide_dots
+        weighted = problem.has_copies or bool(problem.spec.steps)
+        counted = loss.counts and sweep_pass is loss.sums and problem.uneven
+
+        weight = candidates = None
+        if weighted or counted:
+            counts = _ones_where(torch.ne, dots, sweep_pass.ignored_at, dots)
+            if problem.has_copies:
+                candidate = work.record(Given, 0, self.area.anchors(1 - dim), 1 - dim)
+                by_id = loss.by_id and self.same_id is not None
+                counts *= candidate.live.where(self.same_id.bool(), candidate.copies) if by_id else candidate.copies
+            candidates = counts.sum(dim) if counted else None
+            if weighted:
+                weight = counts
+                if problem.spec.steps:
+                    weight = counts * self._own_weight(work.record(Given, 0, anchors, dim), counts)
+                unweighted = weight == 0
+                dots = dots.masked_fill(unweighted, sweep_pass.ignored_at)
+                if guide_dots is not None and not problem.spec.steps:
+                    guide_dots = guide_dots.masked_fill(unweighted, sweep_pass.ignored_at)
+
+        fields: dict[str, Any] = dict.fromkeys(Pair._fields) | {"options": work.numbers.options, "alike": self.same_id}
+        peaks = None
+        if loss.exponential and bounded:
+            spare = not (weighted or problem.uneven) and _reads_only_powers(loss.passes)
+            fields["exponent"] = dots
+            for name, source in (("e", dots), ("guide_e", guide_dots)):
+                if name in reads:
+                    fields[name] = source.exp2() if weighted else self._bounded_power(name, source, spare)
+        elif loss.exponential:
+            if finds_peaks and sweep_pass.rescale:
+                main = dots.amax(dim, keepdim=True).clamp_min_(NO_PEAK)
+                guide = guide_dots.amax(dim, keepdim=True).clamp_min_(NO_PEAK) if sweep_pass.guide_peak else main
+                used, peaks = Peaks(main, guide), Peaks(main.squeeze(dim), guide.squeeze(dim))
+            else:
+                used = work.record(Peaks, problem.stats_rows.peaks, anchors, dim)
+            if "e" in reads:
+                fields["exponent"] = dots - used.main
+                fields["e"] = op.exp2(fields["exponent"])
+            if "guide_e" in reads:
+                fields["guide_e"] = op.exp2(guide_dots - used.guide)
+        if "cos" in reads:
+            fields["cos"] = self._cosines(dots)
+        if "guide_cos" in reads:
+            fields["guide_cos"] = self._cosines(guide_dots)
+        if "logit" in reads:
+            fields["logit"] = self._logits(dots)
+        if "positive" in reads:
+            fields["positive"] = work.record(Given, 0, anchors, dim).positive
+        if "norms" in reads:
+            fields["norms"] = work.record(loss.norms_type, problem.stats_rows.norms, anchors, dim)
+        if "column" in reads:
+            span, side = self.area.anchors(1 - dim), self.area.sweep.columns
+            first = span.start - side.whole.start
+            fields["column"] = torch.arange(first, first + len(span), dtype=dots.dtype, device=dots.device)
+
+        values = sweep_pass.terms(Pair(**fields))
+        if weight is not None and not sweep_pass.picks:
+            values = type(values)(*(value * weight for value in values))
+        directed = weighted or counted or (loss.exponential and not bounded) or reads & {"positive", "norms", "column"}
+        return Terms(values, peaks, candidates, not directed)
+
+
+@functools.cache
+def _reads_only_powers(passes: tuple[Pass, ...]) -> bool:
+    return not any(names_read(each.terms) & {"cos", "guide_cos", "logit", "exponent"} for each in passes)
+
+
+class Tally(NamedTuple):
+    """Partial results of a pass, with an entry for each of some anchors."""
+
+    sums: Record
+    peaks: Peaks | None
+    candidates: Tensor | None
+
+
+def tally_of(terms: Terms, sweep_pass: Pass, dim: int) -> Tally:
+    kind = type(terms.values)
+    if sweep_pass.picks:
+        key, index = terms.values.key.max(dim)
+        return Tally(kind(key=key, column=terms.values.column[index]), None, None)
+    return Tally(kind(*[value.sum(dim) for value in terms.values]), terms.peaks, terms.candidates)
+
+
+def empty_tally(sweep_pass: Pass, like: Tensor) -> Tally:
+    kind = returned_type(sweep_pass.terms)
+    return Tally(kind(*[torch.zeros_like(like)] * len(kind._fields)), None, None)
+
+
+def shift_between(old: Peaks, new: Peaks) -> Peaks:
+    return Peaks(old.main - new.main, old.guide - new.guide)
+
+
+def merged(a: Tally, b: Tally, sweep_pass: Pass, options: Record) -> Tally:
+    kind, first, second, peaks = type(a.sums), a.sums, b.sums, None
+    if sweep_pass.picks:
+        better = second.key > first.key
+        return Tally(kind(*(torch.where(better, y, x) for x, y in zip(first, second, strict=True))), None, None)
+    if a.peaks and b.peaks and sweep_pass.rescale:
+        peaks = Peaks(*map(torch.maximum, a.peaks, b.peaks))
+        first = sweep_pass.rescale(first, shift_between(a.peaks, peaks), options)
+        second = sweep_pass.rescale(second, shift_between(b.peaks, peaks), options)
+    candidates = None if a.candidates is None or b.candidates is None else a.candidates + b.candidates
+    return Tally(kind(*map(torch.add, first, second)), peaks, candidates)
