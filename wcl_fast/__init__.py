@@ -1,6 +1,6 @@
 """Fused contrastive losses for PyTorch, in memory linear in the batch size."""
 
-from wcl_fast.caching import cached_backward
+from wcl_fast.caching import cached_backward, cached_loss
 from wcl_fast.clip_modules import ClipLoss, SigLipLoss
 from wcl_fast.losses.pairwise import bias_amplifying_loss, margin_triplet_loss, nt_logistic_loss
 from wcl_fast.losses.softmax import debiased_loss, hard_negative_loss, nt_xent_loss, wcl_loss
@@ -33,6 +33,7 @@ __all__ = [
     "WCLLoss",
     "bias_amplifying_loss",
     "cached_backward",
+    "cached_loss",
     "clip_loss",
     "debiased_loss",
     "hard_negative_loss",

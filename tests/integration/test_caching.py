@@ -1,41 +1,42 @@
-"""`cached_backward` against an ordinary backward pass over the same micro-batches."""
+"""What `cached_loss` and `cached_backward` take and return, against an ordinary pass over the same micro-batches."""
 
-import copy
-import subprocess
-import sys
 import weakref
+from collections import UserDict
 
+import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.nn.parallel import DistributedDataParallel
 
 import wcl_fast
-from wcl_fast import cached_backward
-
-
-def encoder(*middle):
-    return nn.Sequential(nn.Linear(6, 16), *middle, nn.Tanh(), nn.Linear(16, 4)).double()
-
-
-def in_chunks(module, inputs, count=3):
-    return torch.cat([module(chunk) for chunk in inputs.tensor_split(count)])
-
-
-def gradients(module):
-    return {name: parameter.grad for name, parameter in module.named_parameters()}
+from tests.integration.caching_models import (
+    Apply,
+    TwoTowers,
+    assert_same_gradients,
+    cached_nt_xent,
+    encoder,
+    gradients,
+    in_chunks,
+    make_views,
+    plain_nt_xent,
+    with_twin,
+)
+from wcl_fast import cached_backward, cached_loss
+from wcl_fast.caching import MicroBatch
 
 
 @pytest.fixture
 def views():
-    torch.manual_seed(0)
-    return torch.randn(2, 11, 6, dtype=torch.float64).unbind()  # 11 rows split unevenly, into 4, 4 and 3
+    return make_views()
 
 
 def wcl_objective(z1, z2, b1, b2):
     return wcl_fast.wcl_loss(z1, z2, b1, b2) + wcl_fast.bias_amplifying_loss(b1, b2)
+
+
+def squares(z):
+    """A loss in which each row counts differently."""
+    return (z.square().sum(1) * torch.arange(len(z))).sum()
 
 
 @pytest.mark.parametrize(
@@ -48,26 +49,42 @@ def wcl_objective(z1, z2, b1, b2):
     ids=["dropout", "batch norm", "spectral norm"],
 )
 def test_gradients_buffers_and_random_state_equal_the_uncached_ones(layer, views):
-    cached = nn.ModuleList([encoder(layer()), encoder(layer())])
-    plain = copy.deepcopy(cached)
+    cached, plain = with_twin(nn.ModuleList([encoder(layer()), encoder(layer())]))
     torch.manual_seed(1)
     expected = wcl_objective(*(in_chunks(module, view) for module in plain for view in views))
     expected.backward()
     random_state = torch.get_rng_state()
     torch.manual_seed(1)
     loss = cached_backward(wcl_objective, [(module, view) for module in cached for view in views], micro_batch=4)
+    assert not loss.requires_grad
     torch.testing.assert_close(loss, expected.detach())
-    torch.testing.assert_close(gradients(cached), gradients(plain))
+    assert_same_gradients(cached, plain)
     torch.testing.assert_close(cached.state_dict(), plain.state_dict())  # with num_batches_tracked
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_an_encoder_without_a_gradient_runs_once(views):
-    main, biased = encoder(), encoder(nn.BatchNorm1d(16))
-    cached_backward(wcl_fast.wcl_loss, [(module, view) for module in (main, biased) for view in views], micro_batch=4)
-    assert biased[0].weight.grad is None
-    assert biased[1].num_batches_tracked == 6
-    assert main[0].weight.grad.any()
+@pytest.mark.parametrize("why", ["the loss sends it no gradient", "it is frozen", "no_grad"])
+def test_an_encoder_without_a_gradient_runs_once(why, views):
+    main, other, calls = encoder(), encoder(), []
+    other.register_forward_hook(lambda *_: calls.append(1))
+    passes = [(module, view) for module in (main, other) for view in views]
+    if why == "no_grad":
+        with torch.no_grad():
+            loss = cached_loss(wcl_objective, passes, micro_batch=4)
+        assert not loss.requires_grad
+    else:
+        other.requires_grad_(why != "it is frozen")
+        cached_backward(wcl_objective if why == "it is frozen" else wcl_fast.wcl_loss, passes, micro_batch=4)
+        assert main[0].weight.grad.any()
+    assert len(calls) == 6
+    assert other[0].weight.grad is None
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_gives_the_loss(mode, views):
+    model = encoder()
+    with mode():
+        torch.testing.assert_close(cached_nt_xent(model, views), plain_nt_xent(model, views))
 
 
 def test_only_one_micro_batchs_activations_are_alive_at_a_time(views):
@@ -84,27 +101,19 @@ def test_only_one_micro_batchs_activations_are_alive_at_a_time(views):
     assert max(most) == 2 * 16  # the Tanh's output, saved by it and by the layer after it
 
 
-class TwoTowers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.image, self.text = encoder(), encoder()
-        self.log_scale = nn.Parameter(torch.tensor(1.0, dtype=torch.float64))
-
-    def embed_text(self, text):
-        return self.text(text)
-
-    def forward(self, image, text):
-        return self.image(image), self.text(text), self.log_scale.exp()
+def test_a_loss_kept_after_its_backward_does_not_keep_the_batch():
+    batch = make_views()[0].clone()
+    loss, alive = cached_loss(squares, [(encoder(), batch)], micro_batch=4), weakref.ref(batch)
+    del batch
+    assert alive() is not None
+    loss.backward()
+    assert alive() is None
 
 
-class ScaleOutside(TwoTowers):
-    def forward(self, image, text):
-        return super().forward(image, text)[:2]
-
-
+@pytest.mark.parametrize("scale_shape", [(), (1,)])
 @pytest.mark.parametrize("style", ["tuple", "mapping", "separate towers"])
-def test_two_towers_and_a_learnable_scale_accumulate_their_gradients(style, views):
-    model, (image, text) = TwoTowers(), views
+def test_two_towers_and_a_learnable_scale_accumulate_their_gradients(style, scale_shape, views):
+    model, (image, text) = TwoTowers(scale_shape), views
     wcl_fast.clip_loss(*model(image, text)).backward()
     twice = {name: 2 * gradient for name, gradient in gradients(model).items()}
     if style == "separate towers":
@@ -116,75 +125,121 @@ def test_two_towers_and_a_learnable_scale_accumulate_their_gradients(style, view
     torch.testing.assert_close(gradients(model), twice)
 
 
-def test_autocast_reaches_every_weight(views):
-    """Autocast caches the first pass's casts, which have no graph."""
-    cached, (first, second) = encoder().float(), (view.float() for view in views)
-    plain = copy.deepcopy(cached)
-    with torch.autocast("cpu", torch.bfloat16):
-        cached_backward(wcl_fast.nt_xent_loss, [(cached, first), (cached, second)], micro_batch=11)
-        expected = wcl_fast.nt_xent_loss(plain(first), plain(second))
-    expected.backward()
-    torch.testing.assert_close(gradients(cached), gradients(plain), rtol=2e-2, atol=2e-3)
+def test_a_scale_of_shape_1_is_no_row_of_a_last_micro_batch_of_one():
+    (cached, plain), views = with_twin(TwoTowers((1,))), make_views(5)
+    cached_backward(wcl_fast.clip_loss, [(cached, views)], micro_batch=2)
+    wcl_fast.clip_loss(*plain(*views)).backward()
+    assert_same_gradients(cached, plain)
 
 
-def test_bad_arguments_are_named(views):
-    model, (first, second) = encoder(), views
+def test_one_number_that_depends_on_the_inputs_is_refused_if_the_loss_uses_it(views):
+    cached, plain = with_twin(nn.Sequential(encoder(), Apply(lambda z: (z, z.mean()))))
+    with pytest.raises(RuntimeError, match=r"output\[1\] of passes\[0\] .* one number .* a value for each row"):
+        cached_backward(lambda z, mean: squares(z) + mean, [(cached, views[0])], micro_batch=4)
+    cached_backward(lambda z, mean: squares(z), [(cached, views[0])], micro_batch=4)
+    squares(plain(views[0])[0]).backward()
+    assert_same_gradients(cached, plain)
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_a_mapping_reaches_the_loss_as_one_argument(kind, views):
+    def outputs(z):
+        return kind(rows=z, nested=(z.sin(), None), label="text", signs=z > 0)
+
+    def objective(result):
+        assert (result["label"], result["nested"][1]) == ("text", None)
+        return squares(result["rows"] * result["signs"]) + result["nested"][0].sum()
+
+    cached, plain = with_twin(nn.Sequential(encoder(), Apply(outputs)))
+    cached_backward(objective, [(cached, views[0])], micro_batch=4)
+    objective(plain(views[0])).backward()
+    assert_same_gradients(cached, plain)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = encoder()
+
+    def forward(self, features, words, offsets, *, power, gain, mode, layers, missing):
+        assert (mode, layers, missing) == ("query", [1, 2], None)
+        lengths = torch.tensor([len(word) for word in words]) + torch.as_tensor(offsets)
+        features["z"] = self.net(features.pop("x") + features["crops"][1])
+        return gain * features["z"] ** power * lengths[:, None]
+
+
+def test_inputs_may_be_nested_and_hold_what_is_no_tensor(views):
+    def inputs():
+        per_row = {"features": UserDict(x=views[0], crops=list(views)), "words": ["a" * n for n in range(11)]}
+        shared = {"power": 2, "gain": torch.tensor(0.5), "mode": "query", "layers": [1, 2], "missing": None}
+        return per_row | shared | {"offsets": np.arange(11)}
+
+    (cached, plain), given = with_twin(Mixed()), inputs()
+    cached_backward(squares, [(cached, given)], micro_batch=4)
+    squares(plain(**inputs())).backward()
+    assert_same_gradients(cached, plain)
+    assert list(given["features"]) == ["x", "crops"]
+
+
+def test_a_list_alone_is_a_batch():
+    words = ["a" * n for n in range(11)]
+    tokenize = Apply(lambda texts: torch.tensor([len(text) for text in texts]))
+    cached, plain = with_twin(nn.Sequential(tokenize, nn.Embedding(11, 4, sparse=True)))
+    cached_backward(squares, [(cached, (words,))], micro_batch=4)
+    squares(plain(words)).backward()
+    assert cached[1].weight.grad.is_sparse
+    torch.testing.assert_close(cached[1].weight.grad.to_dense(), plain[1].weight.grad.to_dense())
+
+
+def test_inputs_pass_their_gradient_on(views):
+    cached, plain = with_twin(nn.ModuleList([nn.Linear(6, 6).double(), encoder()]))
+    leaf, plain_leaf = (views[1].clone().requires_grad_() for _ in range(2))
+    cached_nt_xent(cached[1], [cached[0](views[0]), leaf]).backward()
+    plain_nt_xent(plain[1], [plain[0](views[0]), plain_leaf]).backward()
+    assert_same_gradients(cached, plain)
+    torch.testing.assert_close(leaf.grad, plain_leaf.grad)
+
+
+def test_micro_batches_split_by_the_caller_need_no_batch_dimension():
+    cached, plain = with_twin(nn.EmbeddingBag(9, 4))
+    bags = [(torch.arange(7), torch.tensor([0, 2, 3])), (torch.arange(4, 9), torch.tensor([0, 1]))]
+    batch = [MicroBatch(bag, rows=len(bag[1])) for bag in bags]
+    cached_backward(squares, [(cached, batch)], micro_batch=3)
+    squares(torch.cat([plain(*bag) for bag in bags])).backward()
+    assert_same_gradients(cached, plain)
+
+
+def returning(function):
+    return nn.Sequential(encoder(), Apply(function))
+
+
+X = torch.ones(11, 6, dtype=torch.float64)
+BAD_PASSES = {
+    "at least one": [],
+    r"pairs, but passes\[0\] is Sequential": (encoder(), X),
+    r"must be a torch\.nn\.Module or a method of one, got function": [(lambda x: x, X)],
+    "a tensor, a tuple or a mapping, got ndarray": [(encoder(), X.numpy())],
+    r"an entry for each row, as in \(texts,\)": [(encoder(), ["a", "b"])],
+    r"equally many rows, got \[11, 5\]": [(TwoTowers(), (X, X[:5]))],
+    r"got 4 rows but returned shape \(24,\)": [(nn.Flatten(0), X)],
+    "micro_batch is 4, but .* a MicroBatch of 11 rows": [(encoder(), [MicroBatch(X, rows=11)])],
+    r"output\[1\] of passes\[0\] \(Sequential\) is of type object": [(returning(lambda z: (z, object())), X)],
+    "must return a tensor, but .* returned None": [(returning(lambda z: None), X)],
+    "the same structure for every micro-batch": [(returning(lambda z: (z, len(z))), X)],
+    r"one shape in all micro-batches, got \[\(3,\), \(4,\)\]": [(returning(lambda z: z @ z.T), X)],
+    r"0-dim tensor, got shape \(11, 4\)": [(encoder(), X)],
+}
+
+
+@pytest.mark.parametrize("call", [cached_loss, cached_backward])
+def test_bad_arguments_are_named(call):
     with pytest.raises(ValueError, match="micro_batch must be a positive integer, got 0"):
-        cached_backward(torch.sum, [(model, first)], micro_batch=0)
-    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module or a method of one, got function"):
-        cached_backward(torch.sum, [(lambda x: model(x), first)], micro_batch=4)
-    with pytest.raises(ValueError, match=r"equally many rows, got \[11, 5\]"):
-        cached_backward(torch.sum, [(TwoTowers(), (first, second[:5]))], micro_batch=4)
-    with pytest.raises(ValueError, match=r"got 4 rows but returned shape \(24,\)"):
-        cached_backward(torch.sum, [(nn.Flatten(0), first)], micro_batch=4)
-    with pytest.raises(ValueError, match=r"0-dim tensor, got shape \(11, 4\)"):
-        cached_backward(torch.abs, [(model, first)], micro_batch=4)
-    with pytest.raises(ValueError, match="must have no graph"):
-        cached_backward(torch.sum, [(model, first.clone().requires_grad_() * 2)], micro_batch=4)
-    with pytest.raises(RuntimeError, match="no_grad"), torch.no_grad():
-        cached_backward(torch.sum, [(model, first)], micro_batch=4)
+        call(torch.sum, [(encoder(), X)], micro_batch=0)
+    for message, passes in BAD_PASSES.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(torch.abs, passes, micro_batch=4)
 
 
-def run_rank(rank, store, views):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    torch.manual_seed(0)
-    for split in (9, 11):  # three micro-batches against one, then against an empty one
-        mine = [view.tensor_split([split])[rank] for view in views]
-        for model in (encoder(), ScaleOutside()):
-            plain, parallel, reductions = copy.deepcopy(model), DistributedDataParallel(model), []
-            parallel.register_comm_hook(reductions, lambda seen, bucket: seen.append(1) or allreduce_hook(None, bucket))
-            for step in (1, 2):  # DDP rebuilds its buckets in the second step
-                if isinstance(model, ScaleOutside):
-                    wcl_fast.clip_loss(*plain(*views), plain.log_scale.exp()).backward()
-                    cached_backward(
-                        lambda a, b, m=model: wcl_fast.clip_loss(a, b, m.log_scale.exp(), gather_distributed=True),
-                        [(parallel, mine)],
-                        micro_batch=4,
-                    )
-                else:
-                    wcl_fast.nt_xent_loss(*map(plain, views)).backward()
-                    cached_backward(
-                        lambda a, b: wcl_fast.nt_xent_loss(a, b, gather_distributed=True),
-                        [
-                            (torch.compile(parallel, backend="eager") if split == 11 else parallel, view)
-                            for view in mine
-                        ],
-                        micro_batch=4,
-                    )
-                assert len(reductions) == step
-                torch.testing.assert_close(gradients(model), gradients(plain))
-    dist.destroy_process_group()
-
-
-def test_ddp_reduces_once_and_matches_one_process(views, child_env, tmp_path):
-    torch.save(views, tmp_path / "views.pt")
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=child_env) for rank in range(2)]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
-if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), f"{sys.argv[2]}/store", torch.load(f"{sys.argv[2]}/views.pt"))
+def test_cached_backward_under_no_grad_points_to_cached_loss():
+    with pytest.raises(RuntimeError, match=r"no_grad.*cached_loss"), torch.no_grad():
+        cached_backward(torch.sum, [(encoder(), X)], micro_batch=4)

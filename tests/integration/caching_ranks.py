@@ -1,0 +1,383 @@
+"""One rank of `test_caching_distributed`: runs every scenario against one process on the whole batch."""
+
+import datetime
+import json
+import os
+import sys
+import traceback
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+
+import wcl_fast
+from tests.integration.caching_models import (
+    Apply,
+    Checkpointed,
+    ScaleOutside,
+    TwoTowers,
+    WeightInAList,
+    assert_same_gradients,
+    cached_nt_xent,
+    encoder,
+    gradients,
+    make_views,
+    plain_nt_xent,
+    with_twin,
+)
+from wcl_fast import cached_backward, cached_loss
+from wcl_fast.caching import MicroBatch
+
+STEPS = 3  # DDP rebuilds its buckets in the second, and reports an unfinished reduction a step late
+DDP_OPTIONS = {
+    "plain": {},
+    "find_unused_parameters": {"find_unused_parameters": True},
+    "static_graph": {"static_graph": True},
+    "bucket views": {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4},
+}
+gathered_loss = partial(cached_nt_xent, gather_distributed=True)
+gathered_clip_loss = partial(wcl_fast.clip_loss, gather_distributed=True)
+
+
+def own(views, split=9):
+    """By default the ranks have three micro-batches and one. At 11, the second has no rows."""
+    return [view.tensor_split([split])[dist.get_rank()] for view in views]
+
+
+def assert_steps_match(model, cached_step, plain_step, **options):
+    """Gradients accumulate over the steps, so a reduction that is missed or repeated shows."""
+    views, (model, plain) = make_views(), with_twin(model)
+    parallel = DistributedDataParallel(model, **options)
+    for _ in range(STEPS):
+        cached_step(parallel, views)
+        plain_step(plain, views)
+        assert_same_gradients(model, plain)
+
+
+def whole_batch(model, views):
+    plain_nt_xent(model, views).backward()
+
+
+def reduces_once(split, wrap=lambda parallel: parallel):
+    views, (model, plain), reductions = make_views(), with_twin(encoder()), []
+    parallel = DistributedDataParallel(model)
+    parallel.register_comm_hook(reductions, lambda seen, bucket: seen.append(1) or allreduce_hook(None, bucket))
+    for step in range(STEPS):
+        passes = [(wrap(parallel), view) for view in own(views, split)]
+        cached_backward(partial(wcl_fast.nt_xent_loss, gather_distributed=True), passes, micro_batch=4)
+        whole_batch(plain, views)
+        assert len(reductions) == step + 1
+        assert_same_gradients(model, plain)
+
+
+def a_scale_that_only_the_loss_uses(options):
+    def step(parallel, views):
+        scale = parallel.module.log_scale.exp()  # made before the call, so autograd reaches it after the replay
+        cached_loss(lambda a, b: gathered_clip_loss(a, b, scale), [(parallel, own(views))], micro_batch=4).backward()
+
+    def plain_step(model, views):
+        wcl_fast.clip_loss(*model(*views), model.log_scale.exp()).backward()
+
+    assert_steps_match(ScaleOutside(), step, plain_step, **options)
+
+
+def only_the_scale_is_trained():
+    def step(parallel, views):
+        def objective(a, b):
+            return gathered_clip_loss(a.detach(), b.detach(), parallel.module.log_scale.exp())
+
+        cached_backward(objective, [(parallel, own(views))], micro_batch=4)
+
+    def plain_step(model, views):
+        wcl_fast.clip_loss(*(z.detach() for z in model(*views)), model.log_scale.exp()).backward()
+
+    assert_steps_match(ScaleOutside(), step, plain_step, find_unused_parameters=True)
+
+
+class Routes(nn.Module):
+    def __init__(self, frozen, spare=False):
+        super().__init__()
+        self.routes = nn.ModuleDict({"query": encoder(), "document": encoder().requires_grad_(not frozen)})
+        self.spare = nn.Linear(1, 1).double() if spare else None
+
+    def forward(self, x, route):
+        return self.routes[route](x)
+
+
+def routes(options, **model_options):
+    def step(parallel, views):
+        passes = [(parallel, pair) for pair in zip(own(views), ("query", "document"), strict=True)]
+        cached_backward(partial(wcl_fast.info_nce_loss, gather_distributed=True), passes, micro_batch=4)
+
+    def plain_step(model, views):
+        wcl_fast.info_nce_loss(model(views[0], "query"), model(views[1], "document")).backward()
+
+    assert_steps_match(Routes(**model_options), step, plain_step, **options)
+
+
+def accumulation(options):
+    def step(parallel, views):
+        with parallel.no_sync():
+            first = gathered_loss(parallel, own(views))
+        first.backward()
+        if not parallel.static_graph:
+            mine, both = parallel.module[0].weight.grad, [torch.empty(16, 6, dtype=torch.float64) for _ in range(2)]
+            dist.all_gather(both, mine)
+            assert not torch.allclose(*both)
+        gathered_loss(parallel, own(views)).backward()
+
+    assert_steps_match(encoder(), step, lambda model, views: (2 * plain_nt_xent(model, views)).backward(), **options)
+
+
+def several_terms_and_backwards(options):
+    def step(parallel, views):
+        loss = gathered_loss(parallel, own(views)) + gathered_loss(parallel, own(views, 3))
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert_steps_match(encoder(), step, lambda model, views: (4 * plain_nt_xent(model, views)).backward(), **options)
+
+
+def beside_an_ordinary_forward_pass():
+    def step(parallel, views):
+        before = parallel(views[0]).square().mean()
+        (before + gathered_loss(parallel, own(views)) + parallel(views[1]).mean()).backward()
+        with torch.no_grad():
+            gathered_loss(parallel, own(views))
+
+    def plain_step(model, views):
+        (model(views[0]).square().mean() + plain_nt_xent(model, views) + model(views[1]).mean()).backward()
+
+    assert_steps_match(encoder(), step, plain_step)
+
+
+def an_encoder(make):
+    assert_steps_match(make(), lambda parallel, views: gathered_loss(parallel, own(views)).backward(), whole_batch)
+
+
+def a_wrapped_teacher_gets_no_gradient():
+    views, student, teacher = own(make_views()), DistributedDataParallel(encoder()), DistributedDataParallel(encoder())
+    for _ in range(STEPS):
+        passes = [(model, view) for model in (student, teacher) for view in views]
+        cached_backward(partial(wcl_fast.wcl_loss, gather_distributed=True), passes, micro_batch=4)
+    assert student.module[0].weight.grad.any()
+    assert teacher.module[0].weight.grad is None
+
+
+def buffers_that_differ_between_ranks():
+    """DDP overwrites them with rank 0's in the first micro-batch, so the replay must do so too."""
+
+    def step(parallel, views):
+        parallel.module[1].running_mean += dist.get_rank()
+        gathered_loss(parallel, own(views)).backward()
+
+    assert_steps_match(encoder(nn.BatchNorm1d(16).eval()), step, whole_batch)
+
+
+def a_rank_that_joins_early():
+    views, (model, plain) = make_views(), with_twin(encoder())
+    parallel = DistributedDataParallel(model)
+    with Join([parallel]):
+        for _ in range(STEPS - dist.get_rank()):
+            model.zero_grad()
+            cached_nt_xent(parallel, views).backward()
+    (plain_nt_xent(plain, views) / (2 - dist.get_rank())).backward()  # rank 0 took its last step alone
+    if dist.get_rank() == 0:
+        assert_same_gradients(model, plain)
+
+
+class LossInForward(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, views):
+        return gathered_loss(self.net, own(views))
+
+
+def called_inside_the_wrapper(options):
+    def plain_step(model, views):
+        whole_batch(model.net, views)
+
+    def step(parallel, views):
+        parallel(views).backward()
+
+    assert_steps_match(LossInForward(Checkpointed(reentrant=True)), step, plain_step, **options)
+
+
+def a_weight_in_a_list_inside_the_wrapper():
+    parallel = DistributedDataParallel(LossInForward(WeightInAList()))
+    with pytest.raises(RuntimeError, match=r"WeightInAList\.weight through a list.*DistributedDataParallel"):
+        parallel(make_views()).backward()
+
+
+def shard(*modules):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in modules:
+        fully_shard(module, mesh=mesh)
+
+
+def assert_same_sharded_gradients(model, plain):
+    found = {name: gradient.full_tensor() for name, gradient in gradients(model).items()}
+    torch.testing.assert_close(found, gradients(plain))
+
+
+def fsdp(split):
+    views, (model, plain) = make_views(), with_twin(TwoTowers(scale_shape=(1,)))
+    shard(model.image[0], model.text, model)
+    for _ in range(STEPS):
+        (cached_loss(gathered_clip_loss, [(model, own(views, split))], micro_batch=4) / 3).backward()
+        (wcl_fast.clip_loss(*plain(*views)) / 3).backward()
+        assert_same_sharded_gradients(model, plain)
+    with torch.no_grad():
+        cached_loss(gathered_clip_loss, [(model, own(views, split))], micro_batch=4)
+
+
+def fsdp_with_unequal_splits_of_the_callers():
+    model = encoder()
+    shard(model)
+    batch = [MicroBatch(make_views(2)[0], rows=2)] * (1 + dist.get_rank())
+    with pytest.raises(ValueError, match="equally many MicroBatch entries, got from 1 to 2"):
+        cached_loss(torch.sum, [(model, batch)], micro_batch=4)
+
+
+def called_inside_fsdp(units):
+    views, (model, plain) = make_views(), with_twin(LossInForward(encoder()))
+    shard(*[model.get_submodule(name) for name in units], model)
+    for _ in range(STEPS):
+        model(views).backward()
+        whole_batch(plain.net, views)
+        assert_same_sharded_gradients(model, plain)
+
+
+class Synchronised(nn.SyncBatchNorm):
+    """The real forward pass needs a GPU. This one talks to the other ranks as often."""
+
+    def forward(self, x):
+        dist.all_reduce(torch.zeros(1))
+        self.calls.append(len(x))
+        return x * self.weight + self.bias
+
+
+def synchronised_batch_norm():
+    views, (model, plain) = make_views(), with_twin(encoder(Synchronised(16)))
+    model[1].calls, plain[1].calls = [], []
+    gathered_loss(model, own(views)).backward()
+    assert model[1].calls == ([1, 1, 0] if dist.get_rank() else [3, 3, 3]) * 4
+
+
+def under_lightning(style, options, *, automatic=True, **trainer_options):
+    from lightning.pytorch.plugins.environments import LightningEnvironment
+    from lightning.pytorch.strategies import DDPStrategy
+
+    from tests.integration.caching_lightning import Task, movement
+
+    def train(style):
+        # The process group is already up, so Lightning starts no process and opens no port of its own.
+        strategy = DDPStrategy(cluster_environment=LightningEnvironment(), **options)
+        task = Task(style, automatic=automatic, spare_layer="find_unused_parameters" in options)
+        rows = slice(9, None) if dist.get_rank() else slice(9)
+        with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), MASTER_ADDR="127.0.0.1"):
+            return movement(task, rows, strategy=strategy, devices=2, **trainer_options)
+
+    torch.testing.assert_close(train(style), train("uncached"))
+
+
+def under_fabric():
+    """Its wrapper holds the DDP wrapper."""
+    from lightning.fabric import Fabric
+
+    views, (model, plain) = make_views(), with_twin(encoder())
+    with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), MASTER_ADDR="127.0.0.1"):
+        fabric = Fabric("cpu", "ddp", devices=2, precision="64-true")
+        fabric.launch()
+        wrapped = fabric.setup(model)
+    for _ in range(STEPS):
+        with fabric.no_backward_sync(wrapped):
+            fabric.backward(gathered_loss(wrapped, own(views)))
+        fabric.backward(gathered_loss(wrapped, own(views)))
+        (2 * plain_nt_xent(plain, views)).backward()
+        assert_same_gradients(model, plain)
+
+
+def under_accelerate():
+    from accelerate import Accelerator
+
+    views, (model, plain), rank = make_views(), with_twin(encoder()), str(dist.get_rank())
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    with mock.patch.dict(os.environ, ranks):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+        parallel = accelerator.prepare(model)
+    assert isinstance(parallel, DistributedDataParallel)
+    for _ in range(STEPS):
+        for split in (9, 2, 11, 5):
+            with accelerator.accumulate(parallel):
+                accelerator.backward(gathered_loss(parallel, own(views, split)))
+        whole_batch(plain, views)
+        assert_same_gradients(model, plain)
+
+
+SCENARIOS = {
+    "DDP, uneven ranks": partial(reduces_once, 9),
+    "DDP, a rank with no rows": partial(reduces_once, 11),
+    "DDP, compiled": partial(reduces_once, 9, partial(torch.compile, backend="eager")),
+    "DDP, inside another module": partial(reduces_once, 9, nn.Sequential),
+    "DDP, only the scale is trained": only_the_scale_is_trained,
+    "DDP, an unused layer": partial(routes, DDP_OPTIONS["find_unused_parameters"], frozen=False, spare=True),
+    "DDP, beside an ordinary forward pass": beside_an_ordinary_forward_pass,
+    "DDP, reentrant checkpoint": partial(an_encoder, partial(Checkpointed, reentrant=True)),
+    "DDP, a weight in a list": partial(an_encoder, WeightInAList),
+    "DDP, a teacher": a_wrapped_teacher_gets_no_gradient,
+    "DDP, buffers": buffers_that_differ_between_ranks,
+    "DDP, join": a_rank_that_joins_early,
+    "inside DDP, a weight in a list": a_weight_in_a_list_inside_the_wrapper,
+    "FSDP, uneven ranks": partial(fsdp, 9),
+    "FSDP, a rank with no rows": partial(fsdp, 11),
+    "FSDP, the caller's splits": fsdp_with_unequal_splits_of_the_callers,
+    "inside FSDP": partial(called_inside_fsdp, []),
+    "inside FSDP, a unit": partial(called_inside_fsdp, ["net"]),
+    "inside FSDP, units": partial(called_inside_fsdp, ["net.0", "net.2"]),
+    "synchronised batch norm": synchronised_batch_norm,
+    "Lightning, accumulation": partial(under_lightning, "cached_loss", {}, accumulate_grad_batches=2),
+    "Fabric": under_fabric,
+}
+for label, options in DDP_OPTIONS.items():
+    SCENARIOS |= {
+        f"DDP ({label}), a scale that only the loss uses": partial(a_scale_that_only_the_loss_uses, options),
+        f"DDP ({label}), two routes": partial(routes, options, frozen=False),
+        f"DDP ({label}), a frozen route last": partial(routes, options, frozen=True),
+        f"DDP ({label}), no_sync": partial(accumulation, options),
+        f"DDP ({label}), several terms and backwards": partial(several_terms_and_backwards, options),
+        f"inside DDP ({label})": partial(called_inside_the_wrapper, options),
+        f"Lightning ({label}), automatic": partial(under_lightning, "cached_loss", options),
+        f"Lightning ({label}), manual_backward": partial(under_lightning, "cached_loss", options, automatic=False),
+        f"Lightning ({label}), cached_backward": partial(under_lightning, "cached_backward", options, automatic=False),
+    }
+SCENARIOS["Accelerate"] = under_accelerate  # last, since its state is global
+
+
+def main(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+    failures = dict.fromkeys(SCENARIOS, "")
+    for name, scenario in SCENARIOS.items():
+        print(name, file=sys.stderr)  # shows where a crash happened
+        torch.manual_seed(0)
+        try:
+            scenario()
+        except (AssertionError, pytest.fail.Exception):
+            failures[name] = f"rank {rank}\n{traceback.format_exc()}"
+    dist.destroy_process_group()
+    print(json.dumps(failures))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,215 @@
+"""An encoder whose second run would differ from its first gets the right gradient, or an error and no gradient."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import wcl_fast
+from tests.integration.caching_models import (
+    Apply,
+    assert_same_gradients,
+    cached_nt_xent,
+    encoder,
+    gradients,
+    make_views,
+    plain_nt_xent,
+    with_twin,
+)
+
+
+@pytest.fixture
+def views():
+    return make_views()
+
+
+class OwnGenerator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(3)
+
+    def forward(self, x):
+        return x * torch.rand(x.shape, generator=self.generator)
+
+
+class GrowingBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("history", torch.ones(1))
+        self.register_buffer("expanded", torch.ones(1).expand(16))
+
+    def forward(self, x):
+        self.history = torch.cat([self.history, self.history[-1:] / 2])
+        return x * self.history.sum() * self.expanded
+
+
+class FirstMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", None)
+
+    def forward(self, x):
+        centred = x if self.centre is None else x - self.centre
+        self.centre = x.detach().mean(0)
+        return centred
+
+
+REPRODUCIBLE = {
+    "edits its input": lambda: nn.Sequential(Apply(lambda x: x.mul_(2).add_(1)), encoder()),
+    "Python's generator": lambda: encoder(Apply(lambda x: x * random.random())),
+    "NumPy's generator": lambda: encoder(Apply(lambda x: x * torch.from_numpy(np.random.rand(*x.shape)))),
+    "its own torch.Generator": lambda: encoder(OwnGenerator()),
+    "a buffer that grows": lambda: encoder(GrowingBuffer()),
+    "a buffer that starts as None": lambda: encoder(FirstMean()),
+    "reads the grad mode": lambda: encoder(Apply(lambda x: x * (1 + torch.is_grad_enabled()))),
+}
+
+
+@pytest.mark.parametrize("kind", REPRODUCIBLE)
+def test_the_right_gradient_and_the_same_state_afterwards(kind):
+    def two_steps(loss_of):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(1)
+        model = REPRODUCIBLE[kind]()
+        for _ in range(2):
+            loss_of(model, [view.clone() for view in make_views()]).backward()
+        return gradients(model), model.state_dict(), random.random(), np.random.rand()
+
+    def uncached(model, views):
+        return wcl_fast.nt_xent_loss(*(torch.cat([model(x.clone()) for x in view.tensor_split(3)]) for view in views))
+
+    torch.testing.assert_close(two_steps(cached_nt_xent), two_steps(uncached))
+
+
+def test_a_generator_that_is_reseeded_whenever_torchs_state_is_set(views, monkeypatch):
+    """This is how cuDNN keeps the dropout state of its recurrent layers."""
+    hidden, stale, set_state = np.random.default_rng(0), False, torch.set_rng_state
+
+    def setting_state(state):
+        nonlocal stale
+        stale = True
+        set_state(state)
+
+    def dropout(x):
+        nonlocal hidden, stale
+        if stale:
+            hidden, stale = np.random.default_rng(int(torch.randint(2**31, ()))), False
+        masks.append(torch.from_numpy(hidden.random(x.shape) < 0.5))
+        return x * masks[-1]
+
+    monkeypatch.setattr(torch, "set_rng_state", setting_state)
+    masks, (cached, plain) = [], with_twin(encoder(Apply(dropout)))
+    cached_nt_xent(cached, views).backward()
+    first_run = iter(masks[:6])
+    plain[1].function = lambda x: x * next(first_run)
+    plain_nt_xent(plain, views).backward()
+    assert_same_gradients(cached, plain)
+
+
+def hidden_noise(size, only_rows=None):
+    generator = np.random.default_rng(0)
+
+    def noisy(x):
+        noise = torch.from_numpy(generator.standard_normal(x.shape)).to(x.dtype)
+        return x * (1 + size * noise) if only_rows in (None, len(x)) else x
+
+    return Apply(noisy)
+
+
+def counting():
+    calls = []
+    return Apply(lambda x: calls.append(1) or x + len(calls) / 10)
+
+
+def not_finite_the_second_time():
+    calls = []
+    return Apply(lambda x: calls.append(1) or x * (1 if len(calls) <= 6 else torch.nan))
+
+
+IRREPRODUCIBLE = {
+    "a hidden generator": lambda: hidden_noise(0.5),
+    "slight noise": lambda: hidden_noise(0.01),
+    "in the last micro-batch alone": lambda: hidden_noise(0.5, only_rows=3),
+    "a counter": counting,
+    "NaN": not_finite_the_second_time,
+}
+
+
+@pytest.mark.parametrize("kind", IRREPRODUCIBLE)
+def test_an_error_and_the_earlier_gradients_untouched(kind, views):
+    model = encoder(IRREPRODUCIBLE[kind]())
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    with pytest.raises(RuntimeError, match=r"did not reproduce output of passes\[0\] \(Sequential\).*global generator"):
+        wcl_fast.cached_backward(wcl_fast.nt_xent_loss, [(model, view) for view in views], micro_batch=4)
+    assert all((gradient == 1).all() for gradient in gradients(model).values())
+
+
+def test_half_precision_allows_rounding_but_not_another_mask(views):
+    views = [view.float() for view in views]
+    rounding, masking = encoder(hidden_noise(2**-8)).float(), encoder(hidden_noise(0.3)).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = cached_nt_xent(rounding, views), cached_nt_xent(masking, views)
+    losses[0].backward()
+    assert rounding[0].weight.grad.any()
+    with pytest.raises(RuntimeError, match="did not reproduce"):
+        losses[1].backward()
+
+
+def test_an_encoder_that_remembers_its_results_is_refused(views):
+    memory = {}
+
+    def remember(z):
+        if (key := float(z.detach().sum())) in memory:
+            return memory[key]
+        memory[key] = z.detach()
+        return z
+
+    with pytest.raises(RuntimeError, match=r"has none in the replay.*not remember"):
+        cached_nt_xent(nn.Sequential(encoder(), Apply(remember)), views).backward()
+
+
+def test_the_smallest_step_before_backward_is_an_error(views):
+    model = encoder()
+    cached_nt_xent(model, views).backward()
+    loss = cached_nt_xent(model, views)
+    torch.optim.SGD(model.parameters(), 1e-9).step()
+    with pytest.raises(RuntimeError, match=r"Linear\.weight was changed.*before the optimizer's step"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("changed", ["a weight's data", "the inputs"])
+def test_other_changes_before_backward_are_errors(changed, views):
+    model = encoder()
+    loss = cached_nt_xent(model, views)
+    (views[1] if changed == "the inputs" else model[0].weight.data).mul_(1.1)
+    with pytest.raises(RuntimeError, match="leave the inputs and parameters alone"):
+        loss.backward()
+
+
+def test_a_momentum_encoder_may_change_before_backward(views):
+    cached, plain = with_twin(nn.ModuleList([encoder(), encoder().requires_grad_(False)]))
+    loss = wcl_fast.cached_loss(wcl_fast.info_nce_loss, list(zip(cached, views, strict=True)), micro_batch=4)
+    cached[1][0].weight.lerp_(cached[0][0].weight.detach(), 0.5)
+    loss.backward()
+    wcl_fast.info_nce_loss(plain[0](views[0]), plain[1](views[1])).backward()
+    assert_same_gradients(cached, plain)
+
+
+def test_no_value_is_read_until_the_last_micro_batch_has_run(views):
+    """Reading one would make the host wait for a GPU."""
+    model, events = encoder(nn.Dropout(0.5)), []
+    model.register_forward_hook(lambda *_: events.append("forward"))
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags):
+                events.append("read")
+            return function(*args, **(kwargs or {}))
+
+    with Reads():
+        wcl_fast.cached_backward(lambda a, b: (a * b).sum(), [(model, view) for view in views], micro_batch=4)
+    assert events == ["forward"] * 12 + ["read"] * 2

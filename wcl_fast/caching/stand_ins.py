@@ -1,0 +1,99 @@
+"""Stand-ins that take the parameters' places during a replay.
+
+A stand-in shares its parameter's memory, and collects the gradients of all micro-batches. The parameter gets their
+sum from autograd, once. So whatever waits on it sees one backward pass: DDP, a gradient hook, `torch.autograd.grad`.
+`torch.autograd.grad` in the replay would need no stand-ins, but neither FSDP nor reentrant checkpointing allows it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.autograd import Variable
+
+from wcl_fast.caching.sharding import is_sharded
+
+
+class Slot(NamedTuple):
+    """A parameter where a module holds it. Tied weights have several slots."""
+
+    owner: nn.Module
+    name: str
+    parameter: Tensor
+
+
+def slots(modules: Iterable[nn.Module]) -> list[Slot]:
+    """Those that FSDP manages are left out, since it swaps their parameters and reduces their gradients itself."""
+    return [
+        Slot(module, name, parameter)
+        for module in modules
+        if not is_sharded(module)
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    ]
+
+
+def stand_in(tensor: Tensor, *, requires_grad: bool) -> Tensor:
+    if type(tensor) is not nn.Parameter:
+        return tensor.detach().requires_grad_(requires_grad)
+    twin = nn.Parameter(tensor.data, requires_grad)
+    twin.grad_dtype = tensor.grad_dtype
+    vars(twin).update(vars(tensor))
+    return twin
+
+
+@contextmanager
+def standing_in(places: Iterable[Slot], stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Fill each slot with its stand-in. One without gets its parameter back, as frozen as it was in the first run."""
+    with ExitStack() as stack:
+        for owner, name, parameter in places:
+            if parameter in stand_ins:
+                replacement = stand_ins[parameter]
+            elif parameter.requires_grad:
+                replacement = stand_in(parameter, requires_grad=False)
+            else:
+                replacement = parameter
+            stack.callback(owner._parameters.__setitem__, name, owner._parameters[name])
+            owner._parameters[name] = replacement  # type: ignore[assignment]
+        yield
+
+
+@contextmanager
+def forbidding_direct_gradients(places: Iterable[Slot], because: str) -> Iterator[None]:
+    """Raise if a replay goes past a stand-in, through a reference that the encoder keeps outside the slot."""
+
+    def refuse(slot: Slot, gradient: Tensor) -> None:
+        raise RuntimeError(
+            f"an encoder reaches {type(slot.owner).__name__}.{slot.name} through a list or a closure, so its "
+            f"gradient arrives once for each micro-batch, but {because}. Read it as an attribute of its module"
+        )
+
+    with ExitStack() as stack:
+        for slot in places:
+            if slot.parameter.requires_grad:
+                stack.enter_context(slot.parameter.register_hook(partial(refuse, slot)))
+        yield
+
+
+def spare_hooks(unused: Iterable[Tensor]) -> None:
+    """For this backward pass, do not call these tensors' hooks with None. Without caching they would not be called."""
+    for tensor in unused:
+        hooks = tensor._backward_hooks or {}
+        for key, hook in list(hooks.items()):
+            if not isinstance(hook, _UnlessNone):
+                hooks[key] = _UnlessNone(hook)
+        if hooks:
+            Variable._execution_engine.queue_callback(partial(_unwrap, hooks))
+
+
+class _UnlessNone(NamedTuple):
+    hook: Callable[[Tensor], Tensor | None]
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self.hook(gradient)
+
+
+def _unwrap(hooks: dict[int, Callable[..., Tensor | None]]) -> None:
+    hooks.update({key: each.hook for key, each in hooks.items() if isinstance(each, _UnlessNone)})

@@ -1,0 +1,111 @@
+"""What a forward pass reads besides its inputs and parameters, recorded so that the replay reads the same."""
+
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+
+class RandomState:
+    """The global generators of torch, Python and NumPy, and any `torch.Generator` that is a module's attribute."""
+
+    def __init__(self, modules: Iterable[nn.Module], devices: set[torch.device]) -> None:
+        self.setters: list[Callable[[], object]] = [
+            partial(torch.set_rng_state, torch.get_rng_state()),
+            partial(random.setstate, random.getstate()),
+        ]
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                backend = torch.get_device_module(device)
+                self.setters.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
+        if numpy := sys.modules.get("numpy"):
+            self.setters.append(partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
+        for module in modules:
+            for value in vars(module).values():
+                if type(value) is torch.Generator:
+                    self.setters.append(partial(value.set_state, value.get_state()))
+
+    def restore(self) -> None:
+        for setter in self.setters:
+            setter()
+
+
+class _Buffer(NamedTuple):
+    owner: nn.Module
+    name: str
+    tensor: Tensor
+    value: Tensor
+
+
+class State:
+    """The generators, and the modules' buffers and training modes. `modules` includes all submodules."""
+
+    def __init__(self, modules: list[nn.Module], devices: set[torch.device]) -> None:
+        self.random = RandomState(modules, devices)
+        self.training = {module: module.training for module in modules}
+        self.broadcasts_buffers = {
+            module: module.require_forward_param_sync
+            for module in modules
+            if isinstance(module, DistributedDataParallel)
+        }
+        self.unset_buffers = [
+            (module, name) for module in modules for name, tensor in module._buffers.items() if tensor is None
+        ]
+        self.buffers = [
+            _Buffer(module, name, tensor, tensor.detach().clone())
+            for module in modules
+            for name, tensor in module._buffers.items()
+            if tensor is not None and not is_lazy(tensor)
+        ]
+
+    def restore(self) -> None:
+        self.random.restore()
+        for module, training in self.training.items():
+            if module.training != training:
+                module.training = training
+        for parallel, broadcasts in self.broadcasts_buffers.items():
+            parallel.require_forward_param_sync = broadcasts
+        for module, name in self.unset_buffers:
+            module._buffers[name] = None
+        for buffer in self.buffers:
+            buffer.owner._buffers[buffer.name] = buffer.tensor  # a forward pass may have assigned another
+            # Writes go through `data`, because another term of the loss may have saved the buffer for its backward.
+            if buffer.tensor.shape == buffer.value.shape and buffer.tensor.is_contiguous():
+                buffer.tensor.data.copy_(buffer.value)
+            else:  # resized, or expanded so that its elements overlap
+                buffer.tensor.data = buffer.value.clone()
+
+
+class Autocast:
+    """The autocast settings now in force. A backward pass runs under others, and on a GPU in another thread."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        kinds = [kind for kind in {"cpu", *(d.type for d in devices)} if torch.amp.is_autocast_available(kind)]
+        self.dtypes = {
+            kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds
+        }
+
+    @property
+    def enabled(self) -> bool:
+        return any(dtype is not None for dtype in self.dtypes.values())
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind, dtype in self.dtypes.items():
+                stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            yield
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind in self.dtypes:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield

@@ -1,0 +1,167 @@
+"""All the passes of one call, as one node of the autograd graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parametrize
+
+from wcl_fast.caching import ddp, stand_ins
+from wcl_fast.caching.drift import Drift
+from wcl_fast.caching.passes import Pass
+from wcl_fast.caching.state import State
+from wcl_fast.tracing import never_compiled
+
+T = TypeVar("T")
+
+
+class Step:
+    """The first run of all passes, the loss on their outputs, and their replay."""
+
+    def __init__(self, passes: list[Pass]) -> None:
+        self.passes = passes
+        self.modules = list(dict.fromkeys(module for each in passes for module in each.modules))
+        self.devices: set[torch.device] = set().union(*(each.devices for each in passes))
+        self.replicas = ddp.find_replicas(self.modules)
+        # Filled once loss_fn has returned. It may clamp a parameter, or run a backward pass of its own.
+        self.used_by_loss: set[Tensor] = set()
+        self.versions: dict[Tensor, int] = {}
+
+    def loss(self, loss_fn: Callable[..., Tensor]) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self._evaluate(loss_fn, [whole for each in self.passes for whole in each.embed()])
+        if parametrize._cache_enabled:
+            raise RuntimeError(
+                "torch.nn.utils.parametrize.cached() would share one graph among all micro-batches: "
+                "enter it inside the encoder's forward, and not around gradient caching"
+            )
+        torch.clear_autocast_cache()  # its casts of the weights may be out of date, or lack a graph
+        wholes = []
+        with self._replicas_idle():
+            for each in self.passes:
+                each.record_start(self.devices)
+                wholes += each.embed()
+
+        self.slots = stand_ins.slots(self.modules)
+        self.sources = self._find_sources()
+        # The empty tensor gives the outputs a graph when there are no sources, as under FSDP.
+        tracked = _Replay.apply(self, wholes, torch.empty(0, requires_grad=True), *self.sources)
+        loss = self._evaluate(loss_fn, tracked)
+        self.used_by_loss = _leaves_outside_replays(loss) if self.replicas else set()
+        self.versions = {slot.parameter: slot.parameter._version for slot in self.slots if slot.parameter.requires_grad}
+        return loss
+
+    def _find_sources(self) -> list[Tensor]:
+        """The tensors that get their gradients from the replay's node.
+
+        They include all of a DDP wrapper's parameters, so that none reaches its reducer before the replay is over.
+        """
+        candidates = [slot.parameter for slot in self.slots]
+        candidates += [tensor for each in self.passes for tensor in each.input_tensors()]
+        candidates += [parameter for replicas in self.replicas for parameter in replicas.parameters]
+        return list(dict.fromkeys(tensor for tensor in candidates if tensor.requires_grad))
+
+    def _evaluate(self, loss_fn: Callable[..., Tensor], wholes: Sequence[Tensor]) -> Tensor:
+        arguments = []
+        for each, own in zip(self.passes, self._by_pass(wholes), strict=True):
+            arguments += each.layout.arguments(own)
+        loss = loss_fn(*arguments)
+        if not isinstance(loss, Tensor) or loss.ndim:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f"loss_fn must return a 0-dim tensor, got {got}")
+        return loss
+
+    def _by_pass(self, values: Sequence[T]) -> list[list[T]]:
+        """Group one value for each output tensor by the pass that returned it."""
+        remaining = iter(values)
+        return [list(islice(remaining, len(each.layout.names))) for each in self.passes]
+
+    def replay(self, wholes: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """From the gradients of the outputs to those of the sources."""
+        twins = {source: stand_ins.stand_in(source, requires_grad=True) for source in self.sources}
+        reached_modules, drifts = set(), []
+        with self._replaying(twins):
+            for each, own, shares in zip(self.passes, self._by_pass(wholes), self._by_pass(gradients), strict=True):
+                if any(share is not None for share in shares):
+                    reached_modules.update(each.modules)
+                    drifts += each.replay(own, shares, twins)
+        found = {source: twin.grad for source, twin in twins.items()}
+        for twin in twins.values():
+            twin.grad = None  # autograd then takes the gradient over without a copy
+        self._check(found, drifts)
+
+        stand_ins.spare_hooks(source for source, gradient in found.items() if gradient is None)
+        for replicas in self.replicas:
+            reached = replicas.enclosing or replicas.wrapper in reached_modules
+            if reached or not self.used_by_loss.isdisjoint(replicas.parameters):
+                replicas.expect_gradients()
+        return list(found.values())
+
+    @contextmanager
+    def _replaying(self, twins: dict[Tensor, Tensor]) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)
+            stack.callback(State(self.modules, self.devices).restore)
+            stack.enter_context(self._replicas_idle())
+            stack.enter_context(stand_ins.standing_in(self.slots, twins))
+            if any(replicas.counts_gradients for replicas in self.replicas):
+                because = "DistributedDataParallel would reduce only the first"
+                stack.enter_context(stand_ins.forbidding_direct_gradients(self.slots, because))
+            elif not torch.autograd._is_checkpoint_valid():
+                because = "torch.autograd.grad and backward(inputs=...) need it once"
+                stack.enter_context(stand_ins.forbidding_direct_gradients(self.slots, because))
+            yield
+
+    @contextmanager
+    def _replicas_idle(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for replicas in self.replicas:
+                stack.enter_context(replicas.idle())
+            yield
+
+    def _check(self, found: dict[Tensor, Tensor | None], drifts: list[Drift]) -> None:
+        for owner, name, parameter in self.slots:
+            changed = parameter in self.versions and parameter._version != self.versions[parameter]
+            if changed and found.get(parameter) is not None:
+                raise RuntimeError(
+                    f"{type(owner).__name__}.{name} was changed between cached_loss and its backward, which runs the "
+                    "encoder again. Call backward before the optimizer's step"
+                )
+        for drift in drifts:  # the first of these is the only wait for a GPU
+            drift.check()
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, wholes: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.step = step
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*wholes)
+        return tuple(wholes)
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "gradient caching keeps no graph of an encoder, so it cannot serve create_graph=True. "
+                "Take second derivatives of the uncached loss"
+            )
+        wholes, step = ctx.saved_tensors, ctx.step
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.step = None  # a loss that is kept for logging must not keep the batch
+        return None, None, None, *step.replay(wholes, gradients)
+
+
+def _leaves_outside_replays(loss: Tensor) -> set[Tensor]:
+    """The tensors that the loss uses itself, such as a learnable temperature."""
+    seen, queue = set(), [loss.grad_fn]
+    while queue:
+        node = queue.pop()
+        if node is not None and node not in seen and not isinstance(getattr(node, "step", None), Step):
+            seen.add(node)
+            queue += [following for following, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
