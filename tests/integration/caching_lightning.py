@@ -43,7 +43,12 @@ def movement(task, rows=slice(None), **options):
     before = {name: parameter.detach().clone() for name, parameter in task.named_parameters()}
     images, texts = (view.float().split(11) for view in make_views(44))
     batches = [(image[rows], text[rows]) for image, text in zip(images, texts, strict=True)]
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, use_distributed_sampler=False, **quiet, **options)
     trainer.fit(task, torch.utils.data.DataLoader(batches, batch_size=None))
     moved = {name: parameter.detach() - before[name] for name, parameter in task.named_parameters()}

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import traceback
-from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -19,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import wcl_fast
 from tests.integration.caching_models import (
-    Apply,
     Checkpointed,
     ScaleOutside,
     TwoTowers,
@@ -251,12 +249,21 @@ def fsdp_with_unequal_splits_of_the_callers():
 
 
 def called_inside_fsdp(units):
-    views, (model, plain) = make_views(), with_twin(LossInForward(encoder()))
+    model = LossInForward(encoder())
     shard(*[model.get_submodule(name) for name in units], model)
-    for _ in range(STEPS):
-        model(views).backward()
-        whole_batch(plain.net, views)
-        assert_same_sharded_gradients(model, plain)
+    with pytest.raises(RuntimeError, match=r"part of a larger FSDP module.*shard only the encoders"):
+        model(make_views())
+
+
+def fsdp_frees_each_layer_in_the_replay():
+    views, (model, plain), gathered = make_views(), with_twin(LossInForward(Checkpointed(reentrant=False))), []
+    net = model.net
+    shard(net.first, net.rest[0], net)
+    net.rest[2].register_forward_pre_hook(lambda *_: gathered.append(type(net.first.weight) is nn.Parameter))
+    model(views).backward()
+    whole_batch(plain.net, views)
+    assert_same_sharded_gradients(model, plain)
+    assert gathered and not any(gathered[:7])  # six in the first run. Later ones include FSDP's backward prefetch
 
 
 class Synchronised(nn.SyncBatchNorm):
@@ -296,9 +303,9 @@ def under_fabric():
     """Its wrapper holds the DDP wrapper."""
     from lightning.fabric import Fabric
 
-    views, (model, plain) = make_views(), with_twin(encoder())
+    views, (model, plain) = [view.float() for view in make_views()], with_twin(encoder().float())
     with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), MASTER_ADDR="127.0.0.1"):
-        fabric = Fabric("cpu", "ddp", devices=2, precision="64-true")
+        fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
         fabric.launch()
         wrapped = fabric.setup(model)
     for _ in range(STEPS):
@@ -343,6 +350,7 @@ SCENARIOS = {
     "FSDP, uneven ranks": partial(fsdp, 9),
     "FSDP, a rank with no rows": partial(fsdp, 11),
     "FSDP, the caller's splits": fsdp_with_unequal_splits_of_the_callers,
+    "FSDP, resharding": fsdp_frees_each_layer_in_the_replay,
     "inside FSDP": partial(called_inside_fsdp, []),
     "inside FSDP, a unit": partial(called_inside_fsdp, ["net"]),
     "inside FSDP, units": partial(called_inside_fsdp, ["net.0", "net.2"]),

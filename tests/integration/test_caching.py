@@ -132,6 +132,11 @@ def test_a_scale_of_shape_1_is_no_row_of_a_last_micro_batch_of_one():
     assert_same_gradients(cached, plain)
 
 
+def test_a_scale_of_shape_1_among_micro_batches_of_one_is_explained(views):
+    with pytest.raises(ValueError, match=r"output\[2\] .* of shape \[1\].* return it with shape \[\]"):
+        cached_backward(wcl_fast.clip_loss, [(TwoTowers((1,)), views)], micro_batch=1)
+
+
 def test_one_number_that_depends_on_the_inputs_is_refused_if_the_loss_uses_it(views):
     cached, plain = with_twin(nn.Sequential(encoder(), Apply(lambda z: (z, z.mean()))))
     with pytest.raises(RuntimeError, match=r"output\[1\] of passes\[0\] .* one number .* a value for each row"):

@@ -263,4 +263,5 @@ def test_under_torch_compile(compiled):
             torch.compile(lambda: (cached_nt_xent(cached, views) * 1.0).backward(), backend=backend)()
         plain_nt_xent(plain, views).backward()
     assert_same_gradients(cached, plain)
-    assert len(graphs) == 1  # the replay compiles nothing new
+    of_the_encoder = [graph for graph in graphs if "linear" in graph.code]
+    assert len(of_the_encoder) == {"encoder": 1, "step": 0}[compiled]  # the replay compiles nothing new

@@ -43,7 +43,7 @@ def cached_loss(
         >>> encoder.weight.grad.shape
         torch.Size([4, 8])
     """
-    return Step(_plan(passes, micro_batch)).loss(loss_fn)
+    return Step(_plan(passes, micro_batch), owns_backward=False).loss(loss_fn)
 
 
 @never_compiled
@@ -71,7 +71,7 @@ def cached_backward(
             "cached_backward computes gradients, so it cannot run under torch.no_grad(): evaluate with cached_loss"
         )
     trainers.refuse_automatic_optimisation()
-    step = Step(_plan(passes, micro_batch))
+    step = Step(_plan(passes, micro_batch), owns_backward=True)
     loss = step.loss(loss_fn)
     trainers.refuse_undivided_accumulation(loss, step.modules)
     with Autocast(step.devices | {loss.device}).suspended():

@@ -40,8 +40,6 @@ class Replicas:
     def expect_gradients(self) -> None:
         """Have it reduce the gradients that the running backward pass is about to deliver."""
         wrapper = self.wrapper
-        if self.enclosing and _running() is not wrapper:
-            return  # its own forward pass has ended, and did this
         if not (self.synchronises or self._records_graph):  # recording cannot wait, and an early average does no harm
             return
         with torch.enable_grad(), _setting(wrapper, "require_backward_grad_sync", True):
@@ -57,7 +55,7 @@ class Replicas:
 
 def find_replicas(modules: list[nn.Module]) -> list[Replicas]:
     found = [Replicas(module, enclosing=False) for module in modules if isinstance(module, DistributedDataParallel)]
-    running = _running()
+    running = DistributedDataParallel._get_active_ddp_module()
     if running is not None and not set(running.modules()).isdisjoint(modules):
         found.append(Replicas(running, enclosing=True))
     return found
@@ -71,8 +69,3 @@ def _setting(wrapper: DistributedDataParallel, flag: str, value: bool) -> Iterat
         yield
     finally:
         setattr(wrapper, flag, before)
-
-
-def _running() -> DistributedDataParallel | None:
-    """The wrapper whose forward pass is running."""
-    return DistributedDataParallel._get_active_ddp_module()

@@ -64,9 +64,11 @@ class Pass:
         self.layout = replace(runs[0], tensors=[])
         self.had_graphs = [run.have_graphs for run in runs]  # for each micro-batch, for each output
         rows = [micro_batch.rows for micro_batch in self.micro_batches]
-        self.has_rows, wholes = [], []
+        self.has_rows, self.ambiguous_outputs, wholes = [], [], []
         for name, *parts in zip(self.layout.names, *(run.tensors for run in runs), strict=True):
             self.has_rows.append(outputs.has_rows(name, parts, rows))
+            if len(parts) > 1 and set(rows) == {1} and parts[0].shape == (1,):
+                self.ambiguous_outputs.append(name)
             with self.autocast.suspended():
                 wholes.append(outputs.concatenate(name, parts) if self.has_rows[-1] else parts[0])
         return wholes

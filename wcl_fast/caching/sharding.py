@@ -1,5 +1,7 @@
 """Encoders that talk to other ranks in every forward pass: FSDP and synchronised batch norm."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -35,10 +37,58 @@ def _groups(module: Any) -> list[Any]:
         return []
     if isinstance(module, nn.SyncBatchNorm):
         return [module.process_group] if module.training else []
-    if hasattr(type(module), "_get_fsdp_state"):  # fully_shard
-        state = module._get_fsdp_state()
-        units = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        return [group for unit in units if unit is not None for group in unit.mesh_info.mesh.get_all_groups()]
-    if "_fsdp_wrapped_module" in module._modules:  # FullyShardedDataParallel, with a second group if it is hybrid
+    if _is_fsdp1(module):  # with a second group if its sharding is hybrid
         return [group for name in ("process_group", "_inter_node_pg") if (group := vars(module).get(name))]
-    return []
+    return [group for shard in _parameter_groups(module) for group in shard.mesh_info.mesh.get_all_groups()]
+
+
+def check_roots(modules: list[Any]) -> None:
+    """FSDP finishes its reductions at the end of its outermost module's backward, so a replay must include that."""
+    units = [module for module in modules if _is_fsdp1(module) or _is_fsdp2(module)]
+    covered = {module for unit in units for module in unit.modules()}
+    inside_forward = any(_is_fsdp2(unit) and unit._get_fsdp_state()._state_ctx.iter_forward_root for unit in units)
+    root_marks = {unit._is_root for unit in units if _is_fsdp1(unit)}  # None before the first forward pass
+    below_root = root_marks == {False}
+    outside_units = any(is_sharded(module) and module._parameters and module not in covered for module in modules)
+    if inside_forward or below_root or outside_units:
+        raise RuntimeError(
+            "an encoder is part of a larger FSDP module, which would not reduce the gradients of its micro-batches. "
+            "Pass that outermost module as the encoder, from outside its forward, or shard only the encoders"
+        )
+
+
+@contextmanager
+def resharding(modules: list[Any]) -> Iterator[None]:
+    """Free each layer's gathered parameters after its forward pass.
+
+    Within a backward pass, `fully_shard` takes a forward pass for activation checkpointing and keeps them.
+    """
+
+    def reshard(module: nn.Module, *_: Any) -> None:
+        for shard in _parameter_groups(module):
+            if shard._training_state.name == "FORWARD" and module is shard.modules[-1]:
+                shard.reshard()  # in this state it obeys reshard_after_forward
+
+    with ExitStack() as stack:
+        for module in filter(_is_fsdp2, modules):
+            stack.enter_context(module.register_forward_hook(reshard, prepend=True))
+        yield
+
+
+def _is_fsdp1(module: nn.Module) -> bool:
+    """A FullyShardedDataParallel wrapper."""
+    return "_fsdp_wrapped_module" in module._modules
+
+
+def _is_fsdp2(module: nn.Module) -> bool:
+    """A module that was passed to `fully_shard`."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def _parameter_groups(module: Any) -> list[Any]:
+    if not _is_fsdp2(module):
+        return []
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]  # torch 2.11 has at most one

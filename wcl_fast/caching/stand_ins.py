@@ -5,13 +5,12 @@ sum from autograd, once. So whatever waits on it sees one backward pass: DDP, a 
 `torch.autograd.grad` in the replay would need no stand-ins, but neither FSDP nor reentrant checkpointing allows it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.autograd import Variable
 
 from wcl_fast.caching.sharding import is_sharded
 
@@ -75,25 +74,3 @@ def forbidding_direct_gradients(places: Iterable[Slot], because: str) -> Iterato
             if slot.parameter.requires_grad:
                 stack.enter_context(slot.parameter.register_hook(partial(refuse, slot)))
         yield
-
-
-def spare_hooks(unused: Iterable[Tensor]) -> None:
-    """For this backward pass, do not call these tensors' hooks with None. Without caching they would not be called."""
-    for tensor in unused:
-        hooks = tensor._backward_hooks or {}
-        for key, hook in list(hooks.items()):
-            if not isinstance(hook, _UnlessNone):
-                hooks[key] = _UnlessNone(hook)
-        if hooks:
-            Variable._execution_engine.queue_callback(partial(_unwrap, hooks))
-
-
-class _UnlessNone(NamedTuple):
-    hook: Callable[[Tensor], Tensor | None]
-
-    def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else self.hook(gradient)
-
-
-def _unwrap(hooks: dict[int, Callable[..., Tensor | None]]) -> None:
-    hooks.update({key: each.hook for key, each in hooks.items() if isinstance(each, _UnlessNone)})

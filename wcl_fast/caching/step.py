@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from wcl_fast.caching import ddp, stand_ins
+from wcl_fast.caching import ddp, hooks, sharding, stand_ins
 from wcl_fast.caching.drift import Drift
 from wcl_fast.caching.passes import Pass
 from wcl_fast.caching.state import State
@@ -19,15 +19,18 @@ T = TypeVar("T")
 
 
 class Step:
-    """The first run of all passes, the loss on their outputs, and their replay."""
+    """The first run of all passes, the loss on their outputs, and their replay.
 
-    def __init__(self, passes: list[Pass]) -> None:
-        self.passes = passes
+    With `owns_backward`, the backward pass follows at once, and no trainer knows of it.
+    """
+
+    def __init__(self, passes: list[Pass], *, owns_backward: bool) -> None:
+        self.passes, self.owns_backward = passes, owns_backward
         self.modules = list(dict.fromkeys(module for each in passes for module in each.modules))
         self.devices: set[torch.device] = set().union(*(each.devices for each in passes))
         self.replicas = ddp.find_replicas(self.modules)
         # Filled once loss_fn has returned. It may clamp a parameter, or run a backward pass of its own.
-        self.used_by_loss: set[Tensor] = set()
+        self.used_by_loss: list[ddp.Replicas] = []  # those with a parameter that loss_fn reads itself
         self.versions: dict[Tensor, int] = {}
 
     def loss(self, loss_fn: Callable[..., Tensor]) -> Tensor:
@@ -38,6 +41,7 @@ class Step:
                 "torch.nn.utils.parametrize.cached() would share one graph among all micro-batches: "
                 "enter it inside the encoder's forward, and not around gradient caching"
             )
+        sharding.check_roots(self.modules)
         torch.clear_autocast_cache()  # its casts of the weights may be out of date, or lack a graph
         wholes = []
         with self._replicas_idle():
@@ -48,9 +52,14 @@ class Step:
         self.slots = stand_ins.slots(self.modules)
         self.sources = self._find_sources()
         # The empty tensor gives the outputs a graph when there are no sources, as under FSDP.
-        tracked = _Replay.apply(self, wholes, torch.empty(0, requires_grad=True), *self.sources)
+        *tracked, zero = _Replay.apply(self, wholes, torch.empty(0, requires_grad=True), *self.sources)
         loss = self._evaluate(loss_fn, tracked)
-        self.used_by_loss = _leaves_outside_replays(loss) if self.replicas else set()
+        if self.replicas:
+            nodes = _nodes(loss, stop_at=zero.grad_fn)
+            leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+            self.used_by_loss = [each for each in self.replicas if not leaves.isdisjoint(each.parameters)]
+            if self.used_by_loss and zero.grad_fn not in nodes:
+                loss = loss + zero  # no output gets a gradient, but the node must still run to start the reduction
         self.versions = {slot.parameter: slot.parameter._version for slot in self.slots if slot.parameter.requires_grad}
         return loss
 
@@ -68,7 +77,15 @@ class Step:
         arguments = []
         for each, own in zip(self.passes, self._by_pass(wholes), strict=True):
             arguments += each.layout.arguments(own)
-        loss = loss_fn(*arguments)
+        try:
+            loss = loss_fn(*arguments)
+        except Exception as error:
+            for name in (name for each in self.passes for name in each.ambiguous_outputs):
+                error.add_note(
+                    f"Each micro-batch had one row, so {name}, of shape [1], was taken to have a value for each row. "
+                    "If it is one number for the whole batch, such as a logit scale, return it with shape []"
+                )
+            raise
         if not isinstance(loss, Tensor) or loss.ndim:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"loss_fn must return a 0-dim tensor, got {got}")
@@ -93,10 +110,15 @@ class Step:
             twin.grad = None  # autograd then takes the gradient over without a copy
         self._check(found, drifts)
 
-        stand_ins.spare_hooks(source for source, gradient in found.items() if gradient is None)
+        for source, gradient in found.items():
+            if gradient is None:
+                hooks.spare(source)
         for replicas in self.replicas:
-            reached = replicas.enclosing or replicas.wrapper in reached_modules
-            if reached or not self.used_by_loss.isdisjoint(replicas.parameters):
+            if replicas.enclosing:
+                ours_to_reduce = self.owns_backward  # otherwise the wrapper, or Lightning, prepares for the backward
+            else:
+                ours_to_reduce = replicas.wrapper in reached_modules or replicas in self.used_by_loss
+            if ours_to_reduce:
                 replicas.expect_gradients()
         return list(found.values())
 
@@ -106,6 +128,7 @@ class Step:
             stack.callback(torch.clear_autocast_cache)
             stack.callback(State(self.modules, self.devices).restore)
             stack.enter_context(self._replicas_idle())
+            stack.enter_context(sharding.resharding(self.modules))
             stack.enter_context(stand_ins.standing_in(self.slots, twins))
             if any(replicas.counts_gradients for replicas in self.replicas):
                 because = "DistributedDataParallel would reduce only the first"
@@ -140,7 +163,7 @@ class _Replay(torch.autograd.Function):
         ctx.step = step
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*wholes)
-        return tuple(wholes)
+        return *wholes, torch.zeros((), device="cpu")  # adding that zero to a loss makes its backward reach this node
 
     @staticmethod
     @never_compiled
@@ -153,15 +176,16 @@ class _Replay(torch.autograd.Function):
         wholes, step = ctx.saved_tensors, ctx.step
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.step = None  # a loss that is kept for logging must not keep the batch
-        return None, None, None, *step.replay(wholes, gradients)
+        return None, None, None, *step.replay(wholes, gradients[: len(wholes)])
 
 
-def _leaves_outside_replays(loss: Tensor) -> set[Tensor]:
-    """The tensors that the loss uses itself, such as a learnable temperature."""
+def _nodes(loss: Tensor, *, stop_at: Any) -> set[Any]:
+    """The loss's graph, down to and including one node."""
     seen, queue = set(), [loss.grad_fn]
     while queue:
         node = queue.pop()
-        if node is not None and node not in seen and not isinstance(getattr(node, "step", None), Step):
+        if node is not None and node not in seen:
             seen.add(node)
-            queue += [following for following, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
+            if node is not stop_at:
+                queue += [following for following, _ in node.next_functions]
+    return seen

@@ -12,12 +12,10 @@ from torch import Tensor, nn
 def refuse_automatic_optimisation() -> None:
     """Lightning clears the gradients after `training_step`. An encoder has no link to it, so look among the callers."""
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name != "training_step":
+        if frame.f_code.co_qualname != "_AutomaticOptimization._training_step":
             continue
-        task: Any = frame.f_locals.get("self")
-        if getattr(task, "_trainer", None) is None or not getattr(task, "automatic_optimization", False):
-            continue
-        if task.optimizer_zero_grad.__qualname__ == "LightningModule.optimizer_zero_grad":
+        task = frame.f_locals["self"].trainer.lightning_module
+        if task.optimizer_zero_grad.__qualname__ == "LightningModule.optimizer_zero_grad":  # not overridden
             raise RuntimeError(
                 "Lightning's automatic optimisation clears the gradients after training_step, so those of "
                 "cached_backward would be lost. Return cached_loss(...) from training_step"
