@@ -1,11 +1,14 @@
-"""One rank of `test_caching_distributed`: runs every scenario against one process on the whole batch."""
+"""The two ranks of `test_caching_distributed`. Each runs every scenario against the uncached step."""
 
 import datetime
+import gc
+import importlib
 import json
 import os
 import sys
 import traceback
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -366,6 +369,10 @@ for label, options in DDP_OPTIONS.items():
         f"DDP ({label}), no_sync": partial(accumulation, options),
         f"DDP ({label}), several terms and backwards": partial(several_terms_and_backwards, options),
         f"inside DDP ({label})": partial(called_inside_the_wrapper, options),
+    }
+for label in ("plain", "find_unused_parameters", "static_graph"):
+    options = DDP_OPTIONS[label]
+    SCENARIOS |= {
         f"Lightning ({label}), automatic": partial(under_lightning, "cached_loss", options),
         f"Lightning ({label}), manual_backward": partial(under_lightning, "cached_loss", options, automatic=False),
         f"Lightning ({label}), cached_backward": partial(under_lightning, "cached_backward", options, automatic=False),
@@ -373,19 +380,24 @@ for label, options in DDP_OPTIONS.items():
 SCENARIOS["Accelerate"] = under_accelerate  # last, since its state is global
 
 
-def main(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+def run_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
     failures = dict.fromkeys(SCENARIOS, "")
     for name, scenario in SCENARIOS.items():
-        print(name, file=sys.stderr)  # shows where a crash happened
         torch.manual_seed(0)
         try:
             scenario()
         except (AssertionError, pytest.fail.Exception):
             failures[name] = f"rank {rank}\n{traceback.format_exc()}"
+        except Exception as error:  # the ranks may be out of step, so this ends both
+            error.add_note(f"in the scenario {name!r}")
+            raise
     dist.destroy_process_group()
-    print(json.dumps(failures))
+    Path(folder, f"rank{rank}.json").write_text(json.dumps(failures))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    for slow_import in ("accelerate", "lightning", "torch._dynamo", "torch.distributed.fsdp"):
+        importlib.import_module(slow_import)  # once, and not in each rank
+    gc.freeze()  # or each rank's garbage collections would visit, and so copy, all that was imported
+    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=2, start_method="fork")

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -15,17 +14,9 @@ pytestmark = pytest.mark.xdist_group("caching ranks")
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     """For each rank, each scenario's traceback, or an empty string."""
-    store, loopback = tmp_path_factory.mktemp("ranks") / "store", "lo" if sys.platform == "linux" else "lo0"
-
-    def rank(number):
-        module = "tests.integration.caching_ranks"
-        return python("-m", module, number, store, GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
-
-    with ThreadPoolExecutor(2) as pool:
-        runs = [pool.submit(rank, number) for number in range(2)]
-    if crashes := [str(run.exception())[-3000:] for run in runs if run.exception()]:
-        pytest.fail("\n\n".join(crashes), pytrace=False)  # one rank's crash takes the other with it
-    return [json.loads(run.result().splitlines()[-1]) for run in runs]
+    folder, loopback = tmp_path_factory.mktemp("ranks"), "lo" if sys.platform == "linux" else "lo0"
+    python("-m", "tests.integration.caching_ranks", folder, GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

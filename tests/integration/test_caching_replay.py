@@ -172,6 +172,12 @@ def test_an_encoder_that_remembers_its_results_is_refused(views):
         cached_nt_xent(nn.Sequential(encoder(), Apply(remember)), views).backward()
 
 
+def test_a_graph_that_the_micro_batches_share_is_explained(views):
+    gain = torch.ones((), requires_grad=True).exp()
+    with pytest.raises(RuntimeError, match=r"one tensor with a graph in several micro-batches.*as an input"):
+        cached_nt_xent(encoder(Apply(lambda x: gain * x)), views).backward()
+
+
 def test_the_smallest_step_before_backward_is_an_error(views):
     model = encoder()
     cached_nt_xent(model, views).backward()

@@ -23,10 +23,10 @@ class Outputs:
     def of(cls, result: Any, encoder_name: str) -> "Outputs":
         if isinstance(result, Mapping) and pytree.tree_is_leaf(result):
             result = dict(result)
-        leaves, structure = pytree.tree_flatten_with_path(result)
+        leaves, structure = pytree.tree_flatten(result)
         tensors, names, constants = [], [], {}
-        for place, (path, leaf) in enumerate(leaves):
-            name = f"output{pytree.keystr(path)} of {encoder_name}"
+        for place, (key, leaf) in enumerate(zip(_outermost_keys(result), leaves, strict=True)):
+            name = f"output{key} of {encoder_name}"
             if isinstance(leaf, Tensor):
                 tensors.append(leaf)
                 names.append(name)
@@ -56,6 +56,14 @@ class Outputs:
         leaves = [self.constants[place] if place in self.constants else next(remaining) for place in places]
         result = pytree.tree_unflatten(leaves, self.structure)
         return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _outermost_keys(result: Any) -> list[str]:
+    """For each leaf, the subscript that leads towards it. Not every `ModelOutput` gives pytree its keys."""
+    if not isinstance(result, Mapping | tuple | list):
+        return [""] * len(pytree.tree_leaves(result))
+    entries = result.items() if isinstance(result, Mapping) else enumerate(result)
+    return [f"[{key!r}]" for key, value in entries for _ in pytree.tree_leaves(value)]
 
 
 def has_rows(name: str, parts: Sequence[Tensor], rows: Sequence[int]) -> bool:

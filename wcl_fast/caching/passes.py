@@ -127,8 +127,19 @@ class Pass:
                     "An encoder must compute its result each time, and not remember it"
                 )
         if shares:
+            self._backward([run.tensors[index] for index in shares], list(shares.values()))
+
+    def _backward(self, roots: list[Tensor], gradients: list[Tensor]) -> None:
+        try:
             with self.autocast.suspended():
-                torch.autograd.backward([run.tensors[index] for index in shares], list(shares.values()))
+                torch.autograd.backward(roots, gradients)
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                error.add_note(
+                    f"{self.name} uses one tensor with a graph in several micro-batches. "
+                    "Compute it in each forward pass, or give it to the encoder as an input"
+                )
+            raise
 
     def input_tensors(self) -> list[Tensor]:
         return [tensor for micro_batch in self.micro_batches for tensor in inputs.tensors(micro_batch.inputs)]
