@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import wcl_fast
 from tests.integration.caching_models import (
+    Apply,
     Checkpointed,
     ScaleOutside,
     TwoTowers,
@@ -213,6 +214,21 @@ def called_inside_the_wrapper(options):
     assert_steps_match(LossInForward(Checkpointed(reentrant=True)), step, plain_step, **options)
 
 
+def a_closure_inside_the_wrapper(call):
+    """The encoder is not among the wrapper's modules, and they are not among its."""
+
+    class Task(LossInForward):
+        def forward(self, views):
+            passes = [(Apply(lambda x: self.net(x)), view) for view in own(views)]
+            loss = call(partial(wcl_fast.nt_xent_loss, gather_distributed=True), passes, micro_batch=4)
+            return loss.requires_grad_()
+
+    def plain_step(model, views):
+        whole_batch(model.net, views)
+
+    assert_steps_match(Task(encoder()), lambda parallel, views: parallel(views).backward(), plain_step)
+
+
 def a_weight_in_a_list_inside_the_wrapper():
     parallel = DistributedDataParallel(LossInForward(WeightInAList()))
     with pytest.raises(RuntimeError, match=r"WeightInAList\.weight through a list.*DistributedDataParallel"):
@@ -249,6 +265,16 @@ def fsdp_with_unequal_splits_of_the_callers():
     batch = [MicroBatch(make_views(2)[0], rows=2)] * (1 + dist.get_rank())
     with pytest.raises(ValueError, match="equally many MicroBatch entries, got from 1 to 2"):
         cached_loss(torch.sum, [(model, batch)], micro_batch=4)
+
+
+def fsdp_beside_an_ordinary_forward_pass():
+    views, (model, plain) = make_views(), with_twin(encoder())
+    shard(model[0], model)
+    (model(views[0]).mean() + gathered_loss(model, own(views))).backward()
+    (plain(views[0]).mean() + plain_nt_xent(plain, views)).backward()
+    assert_same_sharded_gradients(model, plain)
+    with pytest.raises(RuntimeError, match=r"ordinary forward pass .* FSDP.*each term separately"):
+        (gathered_loss(model, own(views)) + model(views[0]).mean()).backward()
 
 
 def called_inside_fsdp(units):
@@ -350,6 +376,9 @@ SCENARIOS = {
     "DDP, buffers": buffers_that_differ_between_ranks,
     "DDP, join": a_rank_that_joins_early,
     "inside DDP, a weight in a list": a_weight_in_a_list_inside_the_wrapper,
+    "inside DDP, a closure in cached_loss": partial(a_closure_inside_the_wrapper, cached_loss),
+    "inside DDP, a closure in cached_backward": partial(a_closure_inside_the_wrapper, cached_backward),
+    "FSDP, beside an ordinary forward pass": fsdp_beside_an_ordinary_forward_pass,
     "FSDP, uneven ranks": partial(fsdp, 9),
     "FSDP, a rank with no rows": partial(fsdp, 11),
     "FSDP, the caller's splits": fsdp_with_unequal_splits_of_the_callers,

@@ -76,6 +76,8 @@ def cached_backward(
     trainers.refuse_undivided_accumulation(loss, step.modules)
     with Autocast(step.devices | {loss.device}).suspended():
         loss.backward()
+    for replicas in step.replicas:
+        replicas.finish_backward()
     return loss.detach()
 
 

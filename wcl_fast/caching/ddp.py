@@ -52,11 +52,16 @@ class Replicas:
             Variable._execution_engine.queue_callback(wrapper.reducer._delay_all_reduce)
             wrapper._static_graph_delay_allreduce_enqueued = True
 
+    def finish_backward(self) -> None:
+        """DDP sorts its buckets after its first reduction. It cannot once an enclosing forward pass has ended."""
+        if self.enclosing:
+            self.wrapper.reducer._rebuild_buckets()
+
 
 def find_replicas(modules: list[nn.Module]) -> list[Replicas]:
     found = [Replicas(module, enclosing=False) for module in modules if isinstance(module, DistributedDataParallel)]
     running = DistributedDataParallel._get_active_ddp_module()
-    if running is not None and not set(running.modules()).isdisjoint(modules):
+    if running is not None:
         found.append(Replicas(running, enclosing=True))
     return found
 

@@ -57,6 +57,18 @@ def check_roots(modules: list[Any]) -> None:
         )
 
 
+def check_no_backward_running(modules: list[Any]) -> None:
+    """FSDP follows one backward pass at a time, and each micro-batch of the replay is one."""
+    for module in modules:
+        if (_is_fsdp1(module) and vars(module).get("_post_backward_callback_queued")) or (
+            _is_fsdp2(module) and module._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
+        ):
+            raise RuntimeError(
+                "this loss also holds an ordinary forward pass of an encoder under FSDP, which cannot interleave that "
+                "backward pass with the replay. Make it one of the passes, or call backward on each term separately"
+            )
+
+
 @contextmanager
 def resharding(modules: list[Any]) -> Iterator[None]:
     """Free each layer's gathered parameters after its forward pass.

@@ -49,7 +49,9 @@ class Step:
                 each.record_start(self.devices)
                 wholes += each.embed()
 
-        self.slots = stand_ins.slots(self.modules)
+        # An encoder may reach a wrapper's other modules through a closure, so those get stand-ins too.
+        wrapped = [module for replicas in self.replicas for module in replicas.wrapper.modules()]
+        self.slots = stand_ins.slots(dict.fromkeys(self.modules + wrapped))
         self.sources = self._find_sources()
         # The empty tensor gives the outputs a graph when there are no sources, as under FSDP.
         *tracked, zero = _Replay.apply(self, wholes, torch.empty(0, requires_grad=True), *self.sources)
@@ -98,6 +100,7 @@ class Step:
 
     def replay(self, wholes: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """From the gradients of the outputs to those of the sources."""
+        sharding.check_no_backward_running(self.modules)
         twins = {source: stand_ins.stand_in(source, requires_grad=True) for source in self.sources}
         reached_modules, drifts = set(), []
         with self._replaying(twins):
@@ -114,11 +117,10 @@ class Step:
             if gradient is None:
                 hooks.spare(source)
         for replicas in self.replicas:
-            if replicas.enclosing:
-                ours_to_reduce = self.owns_backward  # otherwise the wrapper, or Lightning, prepares for the backward
-            else:
-                ours_to_reduce = replicas.wrapper in reached_modules or replicas in self.used_by_loss
-            if ours_to_reduce:
+            if replicas.enclosing and not self.owns_backward:
+                continue  # the end of its forward pass, or Lightning's manual_backward, has prepared it
+            reached = not reached_modules.isdisjoint(replicas.wrapper.modules())
+            if reached or replicas in self.used_by_loss or any(found[p] is not None for p in replicas.parameters):
                 replicas.expect_gradients()
         return list(found.values())
 
