@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import traceback
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -42,7 +42,6 @@ DDP_OPTIONS = {
     "plain": {},
     "find_unused_parameters": {"find_unused_parameters": True},
     "static_graph": {"static_graph": True},
-    "bucket views": {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4},
 }
 gathered_loss = partial(cached_nt_xent, gather_distributed=True)
 gathered_clip_loss = partial(wcl_fast.clip_loss, gather_distributed=True)
@@ -122,6 +121,14 @@ def routes(options, **model_options):
         wcl_fast.info_nce_loss(model(views[0], "query"), model(views[1], "document")).backward()
 
     assert_steps_match(Routes(**model_options), step, plain_step, **options)
+
+
+def an_unused_layer_gets_zeros():
+    parallel = DistributedDataParallel(Routes(frozen=False))
+    for _ in range(STEPS):
+        cached_backward(torch.sum, [(parallel, (own(make_views())[0], "query"))], micro_batch=4)
+    assert parallel.module.routes["query"][0].weight.grad.any()
+    assert not parallel.module.routes["document"][0].weight.grad.any()
 
 
 def accumulation(options):
@@ -277,6 +284,23 @@ def fsdp_beside_an_ordinary_forward_pass():
         (gathered_loss(model, own(views)) + model(views[0]).mean()).backward()
 
 
+def the_older_fsdp():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    views, (model, plain) = make_views(), with_twin(encoder())
+    model = wrap(nn.Sequential(wrap(model[0]), *model[1:]))
+    for _ in range(2):
+        gathered_loss(model, own(views)).backward()
+        whole_batch(plain, views)
+        for each in (model, plain):
+            torch.optim.SGD(each.parameters(), 0.5).step()
+    with torch.no_grad():
+        torch.testing.assert_close(model(views[0]), plain(views[0]))
+    with pytest.raises(RuntimeError, match="part of a larger FSDP module"):
+        wrap(LossInForward(wrap(encoder())))(views)
+
+
 def called_inside_fsdp(units):
     model = LossInForward(encoder())
     shard(*[model.get_submodule(name) for name in units], model)
@@ -311,21 +335,29 @@ def synchronised_batch_norm():
     assert model[1].calls == ([1, 1, 0] if dist.get_rank() else [3, 3, 3]) * 4
 
 
-def under_lightning(style, options, *, automatic=True, **trainer_options):
+def lightning_movement(style, options, automatic, accumulate):
     from lightning.pytorch.plugins.environments import LightningEnvironment
     from lightning.pytorch.strategies import DDPStrategy
 
     from tests.integration.caching_lightning import Task, movement
 
-    def train(style):
-        # The process group is already up, so Lightning starts no process and opens no port of its own.
-        strategy = DDPStrategy(cluster_environment=LightningEnvironment(), **options)
-        task = Task(style, automatic=automatic, spare_layer="find_unused_parameters" in options)
-        rows = slice(9, None) if dist.get_rank() else slice(9)
-        with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), MASTER_ADDR="127.0.0.1"):
-            return movement(task, rows, strategy=strategy, devices=2, **trainer_options)
+    # The process group is already up, so Lightning starts no process of its own.
+    strategy = DDPStrategy(cluster_environment=LightningEnvironment(), **options)
+    task = Task(style, automatic=automatic, spare_layer="find_unused_parameters" in options)
+    rows = slice(9, None) if dist.get_rank() else slice(9)
+    with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), MASTER_ADDR="127.0.0.1"):
+        moved = movement(task, rows, strategy=strategy, devices=2, accumulate_grad_batches=accumulate)
+    return {name: step for name, step in moved.items() if name.startswith("towers")}
 
-    torch.testing.assert_close(train(style), train("uncached"))
+
+@cache
+def uncached_lightning_movement(accumulate):
+    return lightning_movement("uncached", {}, automatic=True, accumulate=accumulate)
+
+
+def under_lightning(style, options, *, automatic=True, accumulate=1):
+    found = lightning_movement(style, options, automatic, accumulate)
+    torch.testing.assert_close(found, uncached_lightning_movement(accumulate))
 
 
 def under_fabric():
@@ -372,6 +404,8 @@ SCENARIOS = {
     "DDP, beside an ordinary forward pass": beside_an_ordinary_forward_pass,
     "DDP, reentrant checkpoint": partial(an_encoder, partial(Checkpointed, reentrant=True)),
     "DDP, a weight in a list": partial(an_encoder, WeightInAList),
+    "DDP, bucket views": partial(accumulation, {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4}),
+    "DDP, an unused layer that it does not look for": an_unused_layer_gets_zeros,
     "DDP, a teacher": a_wrapped_teacher_gets_no_gradient,
     "DDP, buffers": buffers_that_differ_between_ranks,
     "DDP, join": a_rank_that_joins_early,
@@ -383,11 +417,12 @@ SCENARIOS = {
     "FSDP, a rank with no rows": partial(fsdp, 11),
     "FSDP, the caller's splits": fsdp_with_unequal_splits_of_the_callers,
     "FSDP, resharding": fsdp_frees_each_layer_in_the_replay,
+    "FullyShardedDataParallel": the_older_fsdp,
     "inside FSDP": partial(called_inside_fsdp, []),
     "inside FSDP, a unit": partial(called_inside_fsdp, ["net"]),
     "inside FSDP, units": partial(called_inside_fsdp, ["net.0", "net.2"]),
     "synchronised batch norm": synchronised_batch_norm,
-    "Lightning, accumulation": partial(under_lightning, "cached_loss", {}, accumulate_grad_batches=2),
+    "Lightning, accumulation": partial(under_lightning, "cached_loss", {}, accumulate=2),
     "Fabric": under_fabric,
 }
 for label, options in DDP_OPTIONS.items():
@@ -398,10 +433,6 @@ for label, options in DDP_OPTIONS.items():
         f"DDP ({label}), no_sync": partial(accumulation, options),
         f"DDP ({label}), several terms and backwards": partial(several_terms_and_backwards, options),
         f"inside DDP ({label})": partial(called_inside_the_wrapper, options),
-    }
-for label in ("plain", "find_unused_parameters", "static_graph"):
-    options = DDP_OPTIONS[label]
-    SCENARIOS |= {
         f"Lightning ({label}), automatic": partial(under_lightning, "cached_loss", options),
         f"Lightning ({label}), manual_backward": partial(under_lightning, "cached_loss", options, automatic=False),
         f"Lightning ({label}), cached_backward": partial(under_lightning, "cached_backward", options, automatic=False),

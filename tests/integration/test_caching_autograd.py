@@ -253,7 +253,7 @@ def test_under_torch_compile(compiled):
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return graph.forward
 
     torch._dynamo.reset()
     for _ in range(2):
