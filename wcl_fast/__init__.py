@@ -17,7 +17,7 @@ takes them in `forward`:
 """
 
 from wcl_fast import op
-from wcl_fast.caching import cached_backward
+from wcl_fast.caching import cached_backward, cached_loss
 from wcl_fast.clip_modules import ClipLoss, SigLipLoss
 from wcl_fast.losses.bias_amplifying import bias_amplifying_loss
 from wcl_fast.losses.mined import margin_triplet_loss, nt_logistic_loss
@@ -54,6 +54,7 @@ __all__ = [
     "WCLLoss",
     "bias_amplifying_loss",
     "cached_backward",
+    "cached_loss",
     "clip_loss",
     "debiased_loss",
     "hard_negative_loss",
