@@ -12,7 +12,7 @@ from wcl_train.data import load_data, read_data
 from wcl_train.data.images import open_image
 from wcl_train.errors import UserError
 from wcl_train.recipe_files import load_recipe
-from wcl_train.world import World
+from wcl_train.support.world import World
 
 CPU = World(torch.device("cpu"))
 

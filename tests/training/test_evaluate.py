@@ -8,12 +8,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 from wcl_train.data import Data, Split, read_data
-from wcl_train.evaluate import score
-from wcl_train.features import extract, knn_predict
-from wcl_train.models import Network
-from wcl_train.probe import balancing_weights, fit_probe
+from wcl_train.evaluation.probe import balancing_weights, fit_probe
+from wcl_train.evaluation.scores import score
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe
+from wcl_train.training.features import extract, knn_predict
+from wcl_train.training.models import Network
 
 
 def blobs(sizes):

@@ -8,12 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
-from wcl_train.analysis import negative_cosines, weight_histogram
 from wcl_train.data import read_data
+from wcl_train.evaluation.analysis import negative_cosines, weight_histogram
 from wcl_train.experiments import EXPERIMENTS
-from wcl_train.experiments.tables import Table
-from wcl_train.models import Network
 from wcl_train.recipe_files import load_recipe
+from wcl_train.support.tables import Table
+from wcl_train.training.models import Network
 
 # experiment: rows of its table, runs a seed, its figures, and a published figure that the table must show
 EXPECTED = {

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from wcl_train.optim import LARS, learning_rates
 from wcl_train.recipe_files import load_recipe
+from wcl_train.training.optim import LARS, learning_rates
 
 
 def test_lars_scales_and_decays_weights_but_not_biases():

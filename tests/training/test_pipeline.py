@@ -5,12 +5,11 @@ import torch
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
 
-from wcl_train import augment
-from wcl_train.data import load_data
-from wcl_train.pipeline import Pipeline
+from wcl_train.data import augment, load_data
+from wcl_train.data.pipeline import Pipeline
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe
-from wcl_train.world import World
+from wcl_train.support.world import World
 
 CPU = torch.device("cpu")
 
@@ -74,7 +73,7 @@ def test_batches_from_files_depend_on_neither_the_workers_nor_the_first_step(fol
         return [views for views, _ in Pipeline(recipe, load_data(recipe, World(CPU)), World(CPU)).batches(start, 3)]
 
     from_start = batches(0, workers=0)
-    monkeypatch.setattr("wcl_train.pipeline.WORKER_BATCH", 3)
+    monkeypatch.setattr("wcl_train.data.pipeline.WORKER_BATCH", 3)
     resumed = batches(1, workers=1)
     assert torch.equal(torch.stack(from_start[1:]), torch.stack(resumed))
     assert not torch.equal(*from_start[0].chunk(2))

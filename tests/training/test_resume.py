@@ -13,9 +13,10 @@ import pytest
 import torch
 from filelock import FileLock
 
-from wcl_train import learner, run_folder, storage
-from wcl_train.metrics import read_metrics
-from wcl_train.run_folder import RunFolder
+from wcl_train.support import storage
+from wcl_train.training import learner, run_folder
+from wcl_train.training.metrics import read_metrics
+from wcl_train.training.run_folder import RunFolder
 
 # Batch norm, Adam, two encoders and a schedule: everything that has state. Checkpoints fall inside epochs.
 STATEFUL = "train digits --model convnet --batch-size 33 --schedule cosine --log-every 2 --checkpoint-seconds 0"

@@ -9,12 +9,12 @@ import pytest
 import torch
 from PIL import Image
 
-from wcl_train.augment import crop_and_rotate
+from wcl_train.data.augment import crop_and_rotate
 from wcl_train.data.images import open_image
 from wcl_train.errors import UserError
 from wcl_train.experiments import grids
 from wcl_train.recipe_files import load_recipe
-from wcl_train.storage import write_tensors
+from wcl_train.support.storage import write_tensors
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_a_write_that_fails_inside_a_tensor(tmp_path):
 
 
 def test_running_out_of_gpu_memory_points_to_micro_batches(train):
-    with mock.patch("wcl_train.trainer.train", side_effect=torch.OutOfMemoryError("tried to allocate")):
+    with mock.patch("wcl_train.training.trainer.train", side_effect=torch.OutOfMemoryError("tried to allocate")):
         assert "--micro-batch" in train(fails=True)
 
 

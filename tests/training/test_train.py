@@ -13,18 +13,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import wcl_fast
 from wcl_train import __main__ as entry
-from wcl_train import augment, learner
-from wcl_train.data import load_data, read_data
+from wcl_train.data import augment, load_data, read_data
 from wcl_train.errors import UserError
-from wcl_train.features import extract
-from wcl_train.learner import Learner
-from wcl_train.methods import compute_losses
-from wcl_train.metrics import read_metrics
-from wcl_train.pretrained import load_pretrained
 from wcl_train.recipe import METHODS, Recipe
 from wcl_train.recipe_files import load_recipe, packaged_recipes
-from wcl_train.run_folder import RunFolder
-from wcl_train.world import World
+from wcl_train.support.world import World
+from wcl_train.training import learner
+from wcl_train.training.features import extract
+from wcl_train.training.learner import Learner
+from wcl_train.training.methods import compute_losses
+from wcl_train.training.metrics import read_metrics
+from wcl_train.training.pretrained import load_pretrained
+from wcl_train.training.run_folder import RunFolder
 
 CPU = torch.device("cpu")
 # recipe: its data fixture, the number of test groups there, and what shrinks it beyond the common flags
@@ -187,7 +187,7 @@ def test_without_the_extra_wcl_says_what_to_install(monkeypatch, capsys):
 def test_a_step_opens_its_nvtx_ranges(wcl, monkeypatch, tmp_path):
     names = []
     for module in ("trainer", "learner"):
-        monkeypatch.setattr(f"wcl_train.{module}.nvtx_range", lambda name: nullcontext(names.append(name)))
+        monkeypatch.setattr(f"wcl_train.training.{module}.nvtx_range", lambda name: nullcontext(names.append(name)))
     wcl("train", "digits", "--max-steps", 1, "--out", tmp_path)
     assert names == ["data", "encoders", "loss", "backward", "optimizer"]
 

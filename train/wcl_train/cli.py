@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from wcl_train import commands
-from wcl_train.evaluate import PROBE_KEYS, PROBES
+from wcl_train.evaluation.scores import PROBE_KEYS, PROBES
 from wcl_train.experiments import EXPERIMENTS
 from wcl_train.recipe import KEYS
 from wcl_train.recipe_files import packaged_recipes

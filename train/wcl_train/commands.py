@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from wcl_train import evaluate as evaluation
-from wcl_train import trainer
-from wcl_train.analysis import weight_histogram
 from wcl_train.data import load_data
+from wcl_train.data.pipeline import Pipeline
 from wcl_train.errors import UserError
+from wcl_train.evaluation import scores
+from wcl_train.evaluation.analysis import weight_histogram
+from wcl_train.evaluation.plots import plot_weights
 from wcl_train.experiments import EXPERIMENTS, run_experiment
 from wcl_train.experiments.reports import weight_table
-from wcl_train.pipeline import Pipeline
-from wcl_train.plots import plot_weights
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe, with_absolute_paths
-from wcl_train.run_folder import RunFolder
-from wcl_train.world import join_world
+from wcl_train.support.world import join_world
+from wcl_train.training import trainer
+from wcl_train.training.run_folder import RunFolder
 
 
 def demo(out: Path, overrides: dict[str, Any]) -> None:
@@ -28,7 +28,7 @@ def demo(out: Path, overrides: dict[str, Any]) -> None:
         data = load_data(recipe, world)
         trainer.train(recipe, data, out, world)
         if world.is_writer:
-            print(evaluation.describe(evaluation.evaluate(run, recipe, data, world.device)))
+            print(scores.describe(scores.evaluate(run, recipe, data, world.device)))
             histogram = weight_histogram(run.networks(data, world.device)[0], recipe, data)
             print(f"\nMean weight of the negatives in each group:\n{weight_table([histogram]).markdown()}")
             plot_weights(histogram, out / "weights.png")
@@ -52,8 +52,8 @@ def evaluate(run: Path, probe: str, overrides: dict[str, Any]) -> None:
     with join_world(recipe.device) as world:
         data = load_data(recipe, world)
         if world.is_writer:
-            results = evaluation.evaluate(folder, recipe, data, world.device, probe)
-            print(evaluation.describe(results))
+            results = scores.evaluate(folder, recipe, data, world.device, probe)
+            print(scores.describe(results))
             print(f"Wrote {folder.results}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
-from wcl_train.text import read_text
+from wcl_train.support.text import read_text
 
 PACKAGED = Path(__file__).parent / "recipes"
 

@@ -14,7 +14,7 @@ from wcl_train.data.splits import Data, Split, digest_files
 from wcl_train.data.standard import read_cifar, read_fashion_mnist, read_stl10
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
-from wcl_train.world import World
+from wcl_train.support.world import World
 
 __all__ = ["Data", "Split", "load_data", "read_data"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wcl_train.errors import UserError
-from wcl_train.text import read_text
+from wcl_train.support.text import read_text
 
 DELIMITERS = (",", ";", "\t", "|", " ")
 KEY_NAMES = ("", "file", "filename", "image", "imagename", "id", "name")  # what people call a key that had no name

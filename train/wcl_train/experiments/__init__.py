@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wcl_train.data import load_data
-from wcl_train.evaluate import evaluate, is_evaluated
+from wcl_train.evaluation.scores import evaluate, is_evaluated
 from wcl_train.experiments import grids, reports
-from wcl_train.experiments.tables import csv_text
 from wcl_train.recipe import Recipe
-from wcl_train.storage import write_text
-from wcl_train.trainer import train
-from wcl_train.world import World
+from wcl_train.support.storage import write_text
+from wcl_train.support.tables import csv_text
+from wcl_train.support.world import World
+from wcl_train.training.trainer import train
 
 
 @dataclass(frozen=True)

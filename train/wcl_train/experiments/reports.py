@@ -10,15 +10,15 @@ from statistics import fmean
 import torch
 from sklearn.manifold import TSNE
 
-from wcl_train import plots
-from wcl_train.analysis import NEGATIVE_PAIRS, WeightHistogram, negative_cosines, weight_histogram
 from wcl_train.data import Data
 from wcl_train.errors import UserError
+from wcl_train.evaluation import plots
+from wcl_train.evaluation.analysis import NEGATIVE_PAIRS, WeightHistogram, negative_cosines, weight_histogram
 from wcl_train.experiments.grids import UNTRAINED, Cell
-from wcl_train.experiments.tables import Entry, Table
-from wcl_train.features import extract
 from wcl_train.recipe import Recipe
-from wcl_train.run_folder import RunFolder
+from wcl_train.support.tables import Entry, Table
+from wcl_train.training.features import extract
+from wcl_train.training.run_folder import RunFolder
 
 TSNE_IMAGES = 2000
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
-from wcl_train.augment import augment
 from wcl_train.data import Data, Split
+from wcl_train.data.augment import augment
 from wcl_train.data.images import centre_crop, open_image
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
-from wcl_train.seeding import generator, reseed
-from wcl_train.world import World
+from wcl_train.support.seeding import generator, reseed
+from wcl_train.support.world import World
 
 WORKER_BATCH = 128  # a step's files are decoded in pieces, or every worker would queue whole batches in memory
 EVALUATION_BATCH = 256

@@ -4,9 +4,9 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from wcl_train.pretrained import load_pretrained
 from wcl_train.recipe import Recipe
-from wcl_train.seeding import reseed
+from wcl_train.support.seeding import reseed
+from wcl_train.training.pretrained import load_pretrained
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, as torchvision's weights expect
 

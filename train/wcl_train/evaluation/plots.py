@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from wcl_train.analysis import WEIGHT_BINS, WeightHistogram
-from wcl_train.storage import atomic
+from wcl_train.evaluation.analysis import WEIGHT_BINS, WeightHistogram
+from wcl_train.support.storage import atomic
 
 MOST_PANELS = 12
 Samples = Mapping[str, Sequence[float]]  # for each name, one value a seed

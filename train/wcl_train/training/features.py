@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wcl_train.data import Data, Split
-from wcl_train.learner import autocast
-from wcl_train.models import Network
-from wcl_train.pipeline import plain_batches
+from wcl_train.data.pipeline import plain_batches
 from wcl_train.recipe import Recipe
+from wcl_train.training.learner import autocast
+from wcl_train.training.models import Network
 
 NEIGHBOURS = 200
 MONITOR_BANK, MONITOR_QUERIES = 50_000, 10_000

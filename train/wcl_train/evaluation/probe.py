@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wcl_train.recipe import Recipe
-from wcl_train.seeding import generator
+from wcl_train.support.seeding import generator
 
 BATCH = 256
 

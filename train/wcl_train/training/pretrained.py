@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
-from wcl_train.storage import read_tensors
+from wcl_train.support.storage import read_tensors
 
 
 def load_pretrained(encoder: nn.Module, recipe: Recipe) -> None:

@@ -11,9 +11,9 @@ from filelock import FileLock, Timeout
 
 from wcl_train.data import Data
 from wcl_train.errors import UserError
-from wcl_train.models import Network, build_networks
 from wcl_train.recipe import KEYS, Recipe
-from wcl_train.storage import PARTIAL, read_json, read_tensors, write_json, write_tensors
+from wcl_train.support.storage import PARTIAL, read_json, read_tensors, write_json, write_tensors
+from wcl_train.training.models import Network, build_networks
 
 FORMAT = 1  # of run.json, checkpoint.pt and results.json
 LOCK_SECONDS = 15  # a killed run's loader processes hold its lock until they notice

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from wcl_train.storage import write_text
+from wcl_train.support.storage import write_text
 
 Log = Callable[[int, dict[str, float]], None]
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from wcl_fast.caching import cached_backward
 from wcl_fast.profiling import nvtx_range
-from wcl_train.methods import compute_losses
-from wcl_train.models import build_networks
-from wcl_train.optim import build_optimizer
 from wcl_train.recipe import Recipe
-from wcl_train.world import World
+from wcl_train.support.world import World
+from wcl_train.training.methods import compute_losses
+from wcl_train.training.models import build_networks
+from wcl_train.training.optim import build_optimizer
 
 
 def amp_dtype(recipe: Recipe, device: torch.device) -> torch.dtype | None:

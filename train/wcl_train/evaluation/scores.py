@@ -7,11 +7,11 @@ from torch import Tensor
 
 from wcl_train.data import Data
 from wcl_train.errors import UserError
-from wcl_train.features import extract
-from wcl_train.probe import balancing_weights, fit_probe
+from wcl_train.evaluation.probe import balancing_weights, fit_probe
 from wcl_train.recipe import Recipe
-from wcl_train.run_folder import FORMAT, RunFolder
-from wcl_train.storage import write_json
+from wcl_train.support.storage import write_json
+from wcl_train.training.features import extract
+from wcl_train.training.run_folder import FORMAT, RunFolder
 
 PROBES = ("paper", "balanced")
 PROBE_KEYS = ("test_split", "probe_optimizer", "probe_lr", "probe_epochs", "probe_standardize")

@@ -10,16 +10,16 @@ from tqdm import tqdm
 
 from wcl_fast.profiling import nvtx_range
 from wcl_train.data import Data
+from wcl_train.data.pipeline import Pipeline
 from wcl_train.errors import UserError
-from wcl_train.features import knn_accuracy
-from wcl_train.learner import Learner
-from wcl_train.methods import check_loss
-from wcl_train.metrics import open_metrics
-from wcl_train.optim import learning_rates
-from wcl_train.pipeline import Pipeline
 from wcl_train.recipe import Recipe
-from wcl_train.run_folder import RunFolder
-from wcl_train.world import World
+from wcl_train.support.world import World
+from wcl_train.training.features import knn_accuracy
+from wcl_train.training.learner import Learner
+from wcl_train.training.methods import check_loss
+from wcl_train.training.metrics import open_metrics
+from wcl_train.training.optim import learning_rates
+from wcl_train.training.run_folder import RunFolder
 
 
 def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:

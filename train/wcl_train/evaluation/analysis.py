@@ -9,12 +9,12 @@ from torch import Tensor
 
 import wcl_fast
 from wcl_train.data import Data
-from wcl_train.learner import autocast
-from wcl_train.models import Network
-from wcl_train.pipeline import Pipeline
+from wcl_train.data.pipeline import Pipeline
 from wcl_train.recipe import Recipe
-from wcl_train.seeding import generator
-from wcl_train.world import World
+from wcl_train.support.seeding import generator
+from wcl_train.support.world import World
+from wcl_train.training.learner import autocast
+from wcl_train.training.models import Network
 
 WEIGHT_BINS = 40  # between 1 and 2
 WEIGHT_BATCHES, WEIGHT_BATCH_SIZE = 40, 256

@@ -1,0 +1,1 @@
+"""What is done with a trained encoder: scores, analyses and embeddings."""

@@ -1,0 +1,1 @@
+"""Networks, their training loop, and the folder that a run lives in."""
