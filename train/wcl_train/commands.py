@@ -78,7 +78,7 @@ def throughput(recipe: str, steps: int, overrides: dict[str, Any]) -> None:
         pipeline = Pipeline(settings, load_data(settings, world), world)
         for count in (1, steps):  # the first round warms the device up
             start = time.perf_counter()
-            torch.stack([views.max() for views, _ in pipeline.batches(0, count)]).cpu()
+            torch.stack([batch.views.max() for batch in pipeline.batches(0, count)]).cpu()
         world.barrier()
         rate = steps * settings.batch_size / (time.perf_counter() - start)
         if world.is_writer:

@@ -1,6 +1,5 @@
 """Every setting of a run. A key has the same name in a TOML file and, with dashes, on the command line."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -8,8 +7,34 @@ from typing import Any
 
 from wcl_train.errors import UserError
 
-DATASETS = ("folder", "imagenet", "waterbirds", "celeba", "cifar10", "cifar100", "stl10", "fashion-mnist", "digits")
-METHODS = ("wcl", "dcl", "hcl", "simclr", "nt-logistic", "margin-triplet", "supervised", "constant-weight")
+DATASETS = (
+    "table",
+    "folder",
+    "imagenet",
+    "waterbirds",
+    "celeba",
+    "cifar10",
+    "cifar100",
+    "cifar10-backgrounds",
+    "stl10",
+    "fashion-mnist",
+    "digits",
+)
+METHODS = (
+    "wcl",
+    "dcl",
+    "hcl",
+    "simclr",
+    "nt-logistic",
+    "margin-triplet",
+    "supervised",
+    "constant-weight",
+    "oracle-weight",
+)
+MODELS = ("resnet18", "resnet50", "convnet", "mlp")
+TIMM = "timm:"  # starts the name of a model from timm
+# Larger values only overflow inside PyTorch.
+RATE, WIDTH = "(0, 1e6]", "[0, 1e6]"
 
 
 def key(default: Any, doc: str, allowed: str | tuple[str, ...] | None = None, *, free: bool = False) -> Any:
@@ -21,16 +46,21 @@ def key(default: Any, doc: str, allowed: str | tuple[str, ...] | None = None, *,
 class Recipe:
     # Data
     dataset: str = key("folder", "reader for the data", DATASETS)
-    data: str = key("", "folder that holds the data", free=True)
+    data: str = key("", "folder or table that holds the data", free=True)
     classes: str = key("", "file that lists the class folders to keep", free=True)
     class_count: int = key(0, "number of classes the data must have; 0 accepts any", "[0, inf)")
     target: str = key("Attractive", "CelebA attribute to predict")
     attribute: str = key("Male", "CelebA attribute that splits each class into groups")
     test_split: str = key("test", "split that the probe is scored on", ("test", "val"), free=True)
+    test_share: float = key(0.2, "share of each group for testing, if a table has no split column", "(0, 1)", free=True)
+    val_share: float = key(0.1, "the same for validation", "[0, 1)", free=True)
+    split_seed: int = key(0, "seed of that split", "[0, 4294967296)", free=True)
+    black_level: float = key(0.0, "pixel value that is black in images of more than 8 bits", "(-inf, inf)", free=True)
+    white_level: float = key(0.0, "the value that is white; 0 takes them as 16-bit images", "(-inf, inf)", free=True)
     download: bool = key(True, "let torchvision download a missing data set", free=True)
     check_images: bool = key(True, "decode every image file before training", free=True)
     # Augmentation
-    image_size: int = key(224, "side of the images, in training and evaluation", "[4, inf)")
+    image_size: int = key(224, "side of the images, in training and evaluation", "[4, 16384]")
     crop_scale: float = key(0.08, "least share of the area that a random crop keeps", "(0, 1]")
     flip: bool = key(True, "mirror half of the views")
     rotation: float = key(0.0, "largest random rotation, in degrees", "[0, 180]")
@@ -39,12 +69,13 @@ class Recipe:
     blur: float = key(0.0, "probability of a Gaussian blur", "[0, 1]")
     auto_augment: str = key("none", "AutoAugment policy", ("none", "imagenet", "cifar10"))
     # Model
-    model: str = key("resnet18", "encoder", ("resnet18", "resnet50", "convnet", "mlp"))
+    model: str = key("resnet18", f"encoder: {', '.join(MODELS)} or {TIMM}NAME")
     small_stem: bool = key(False, "give a ResNet a 3×3 stem without max-pool")
-    pretrained: bool = key(False, "start a ResNet from trained weights")
-    weights: str = key("torchvision", "source of those weights: torchvision, hf:OWNER/MODEL or a file")
-    feature_dim: int = key(0, "width of a linear layer that ends the encoder; 0 for none", "[0, inf)")
-    head_hidden: int = key(512, "hidden width of the projection head; 0 for none", "[0, inf)")
+    pretrained: bool = key(False, "start a ResNet or a timm model from trained weights")
+    weights: str = key("torchvision", "source of those weights, if not the model's library: hf:OWNER/MODEL or a file")
+    frozen_stages: int = key(0, "first stages of a pretrained encoder that do not train, counting its stem", "[0, inf)")
+    feature_dim: int = key(0, "width of a linear layer that ends the encoder; 0 for none", WIDTH)
+    head_hidden: int = key(512, "hidden width of the projection head; 0 for none", WIDTH)
     embedding_dim: int = key(128, "width of the embeddings that the loss sees", "[1, 4096]")
     # Loss
     method: str = key("wcl", "training objective", METHODS)
@@ -64,11 +95,12 @@ class Recipe:
     batch_size: int = key(256, "pairs in a step, over all ranks", "[2, inf)")
     micro_batch: int = key(0, "most images in a forward pass, by gradient caching; 0 for off", "[0, inf)", free=True)
     optimizer: str = key("adam", "optimiser", ("adam", "sgd", "lars"))
-    lr: float = key(1e-3, "learning rate", "(0, inf)")
-    biased_lr: float = key(1e-3, "learning rate of WCL's biased encoder", "(0, inf)")
+    dcl_optimizer: str = key("shared", "authors gives the dcl method plain SGD at 0.001", ("shared", "authors"))
+    lr: float = key(1e-3, "learning rate", RATE)
+    biased_lr: float = key(1e-3, "learning rate of WCL's biased encoder", RATE)
     scale_lr: bool = key(False, "multiply both learning rates by batch_size / 256")
     momentum: float = key(0.9, "momentum of SGD and LARS", "[0, 1)")
-    weight_decay: float = key(1e-6, "weight decay", "[0, inf)")
+    weight_decay: float = key(1e-6, "weight decay", "[0, 1e6]")
     schedule: str = key("constant", "learning rate after the warm-up", ("constant", "step", "cosine"))
     warmup_epochs: int = key(0, "epochs of linear warm-up", "[0, inf)")
     drop_epoch: int = key(350, "epoch at which the step schedule drops tenfold", "[0, inf)")
@@ -77,7 +109,7 @@ class Recipe:
     # Evaluation
     knn_every: int = key(10, "epochs between runs of the kNN monitor; 0 for off", "[0, inf)", free=True)
     probe_optimizer: str = key("adam", "optimiser of the linear probe", ("adam", "sgd", "lbfgs"), free=True)
-    probe_lr: float = key(1e-3, "learning rate of an Adam or SGD probe", "(0, inf)", free=True)
+    probe_lr: float = key(1e-3, "learning rate of an Adam or SGD probe", RATE, free=True)
     probe_epochs: int = key(100, "epochs of the probe, or iterations of L-BFGS", "[1, inf)", free=True)
     probe_standardize: bool = key(False, "give each feature zero mean and unit variance before the probe", free=True)
     # Machine
@@ -89,14 +121,24 @@ class Recipe:
     def __post_init__(self) -> None:
         for name in KEYS:
             _check(name, getattr(self, name))
-        if (self.pretrained or self.small_stem) and not self.model.startswith("resnet"):
-            raise UserError(f"pretrained and small_stem need a ResNet, but model is {self.model!r}; switch them off")
+        if self.model not in MODELS and not self.model.startswith(TIMM):
+            raise UserError(f"model must be one of {', '.join(MODELS)} or {TIMM}NAME, not {self.model!r}")
+        if self.pretrained and not self.model.startswith(("resnet", TIMM)):
+            raise UserError(f"pretrained weights need a ResNet or a timm model, not {self.model}; add --no-pretrained")
+        if self.small_stem and not self.model.startswith("resnet"):
+            raise UserError(f"small_stem needs resnet18 or resnet50, not {self.model}; add --no-small-stem")
+        if self.frozen_stages and not self.pretrained:
+            raise UserError("frozen_stages would freeze random weights; add --pretrained, or --frozen-stages 0")
         if self.pretrained and self.small_stem and self.weights == "torchvision":
             raise UserError("torchvision's pretrained weights have a 7×7 stem; add --no-small-stem")
         if self.weights != "torchvision" and not self.pretrained:
             raise UserError(f"weights = {self.weights!r} has no effect without pretrained; add --pretrained")
         if self.classes and self.dataset not in ("folder", "imagenet"):
             raise UserError(f"classes applies to the folder and imagenet data sets, not to {self.dataset!r}")
+        if self.test_share + self.val_share >= 1:
+            raise UserError(f"test_share {self.test_share} and val_share {self.val_share} leave nothing to train on")
+        if (self.black_level or self.white_level) and self.white_level <= self.black_level:
+            raise UserError(f"white_level is {self.white_level}, but must be above black_level, {self.black_level}")
         if 0 < self.micro_batch < 4:
             raise UserError(f"micro_batch is {self.micro_batch}; batch norm needs it to be at least 4, or 0 for off")
 
@@ -124,5 +166,5 @@ def _check(name: str, value: Any) -> None:
     if isinstance(allowed, str):
         low, high = (float(end) for end in allowed[1:-1].split(","))
         on_open_end = (value == low and allowed[0] == "(") or (value == high and allowed[-1] == ")")
-        if math.isnan(value) or not low <= value <= high or on_open_end:
+        if not low <= value <= high or on_open_end:
             raise UserError(f"{name} must lie in {allowed}, not {value!r}")

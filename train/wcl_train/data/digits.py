@@ -35,4 +35,4 @@ def read_digits(recipe: Recipe) -> Data:
         backgrounds[members[round(AGREEMENT * len(members)) :]] = 1 - label
     groups = [f"{name} on {colour}" for name in CLASSES for colour in BACKGROUNDS]
     both = torch.arange(2).repeat_interleave(len(test))
-    return Data(CLASSES, groups, paint(train, backgrounds), paint(test.repeat(2), both))
+    return Data(CLASSES, groups, paint(train, backgrounds), paint(test.repeat(2), both), group_attributes=[0, 1, 0, 1])

@@ -59,4 +59,4 @@ def _assemble(samples: list[Sample], class_names: list[str], group_names: list[s
     splits, labels, attributes = torch.tensor([sample[1:] for sample in samples]).T
     everything = Split([sample[0] for sample in samples], labels, 2 * labels + attributes)
     train, val, test = (everything.take((splits == part).nonzero()[:, 0]) for part in range(3))
-    return Data(class_names, group_names, train, test, val if len(val) else None)
+    return Data(class_names, group_names, train, test, val if len(val) else None, group_attributes=[0, 1, 0, 1])

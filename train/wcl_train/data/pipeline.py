@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,15 @@ EVALUATION_BATCH = 256
 CENTRE_SHARE = 224 / 256
 
 
+@dataclass(frozen=True)
+class Batch:
+    """This rank's n images of one step, on its device."""
+
+    views: Tensor  # uint8 [views × n, 3, size, size], with all first views first
+    labels: Tensor  # [n]
+    attributes: Tensor  # [n]
+
+
 class Pipeline:
     """Augmented batches. A step's batch depends only on the seed, the step, and the rank among the ranks."""
 
@@ -31,20 +41,24 @@ class Pipeline:
         self.recipe, self.world = recipe, world
         self.views = 1 if recipe.method == "supervised" else 2
         self.split = data.train if self.views == 1 else data.unlabelled or data.train
+        self.attributes = data.attributes(self.split)
         self.steps_per_epoch = len(self.split) // recipe.batch_size
         if not self.steps_per_epoch:
-            raise UserError(f"batch_size is {recipe.batch_size}, but there are only {len(self.split)} training images")
+            raise UserError(
+                f"batch_size is {recipe.batch_size}, but there are only {len(self.split)} training images; "
+                "lower --batch-size"
+            )
         if recipe.batch_size < 2 * world.size:
             raise UserError(f"batch_size is {recipe.batch_size}, but {world.size} ranks need {2 * world.size} or more")
 
-    def batches(self, start: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each step: uint8 [views × n, 3, size, size] with all first views first, and the n labels."""
+    def batches(self, start: int, stop: int) -> Iterator[Batch]:
+        labels, attributes = self.split.labels.to(self.world.device), self.attributes.to(self.world.device)
         images = self.split.images
         in_memory = isinstance(images, Tensor)
         source = self._from_memory(images, start, stop) if isinstance(images, Tensor) else self._from_files(start, stop)
-        for step, (batch, labels) in enumerate(source, start):
+        for step, (views, rows) in enumerate(source, start):
             reseed(self.recipe.seed, "step", step, self.world.rank)
-            yield augment(batch, self.recipe, cropped=not in_memory), labels
+            yield Batch(augment(views, self.recipe, cropped=not in_memory), labels[rows], attributes[rows])
 
     def rows(self, start: int, stop: int, device: torch.device | str = "cpu") -> Iterator[Tensor]:
         """This rank's share of each step. Each epoch drops the images that do not fill a batch."""
@@ -57,9 +71,9 @@ class Pipeline:
 
     def _from_memory(self, images: Tensor, start: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.world.device
-        images, labels = images.contiguous().to(device), self.split.labels.to(device)
+        images = images.contiguous().to(device)
         for rows in self.rows(start, stop, device):
-            yield images[rows.repeat(self.views)], labels[rows]
+            yield images[rows.repeat(self.views)], rows
 
     def _from_files(self, start: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.world.device
@@ -74,24 +88,24 @@ class Pipeline:
         )
         for _ in range(start, stop):
             parts = [[tensor.to(device, non_blocking=True) for tensor in next(loader)] for _ in range(pieces)]
-            crops, labels = (torch.cat(column) for column in zip(*parts, strict=True))
-            yield crops.transpose(0, 1).flatten(0, 1), labels
+            crops, rows = (torch.cat(column) for column in zip(*parts, strict=True))
+            yield crops.transpose(0, 1).flatten(0, 1), rows
 
 
 class RandomCrops(Dataset):
     """Decodes a file once and crops each view. The other augmentations run on the device."""
 
     def __init__(self, split: Split, recipe: Recipe, views: int) -> None:
-        self.paths, self.labels = [str(path) for path in split.images], split.labels
+        self.paths = [str(path) for path in split.images]
         self.seed, self.views = recipe.seed, views
         self.crop = v2.RandomResizedCrop(recipe.image_size, scale=(recipe.crop_scale, 1.0))
 
-    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, int]:
         step, row = key
         image = open_image(Path(self.paths[row]))
         torch.default_generator.set_state(generator(self.seed, "crop", step, row).get_state())
         crops = [v2.functional.pil_to_tensor(self.crop(image)) for _ in range(self.views)]
-        return torch.stack(crops), self.labels[row]
+        return torch.stack(crops), row
 
 
 class CentreCrops(Dataset):

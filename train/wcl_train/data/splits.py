@@ -1,7 +1,7 @@
 """What every reader returns."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -13,7 +13,8 @@ class Split:
     images: Tensor | list[Path]  # uint8 [n, 1 or 3, height, width], or n files
     labels: Tensor  # int64 [n]
     groups: Tensor  # int64 [n]; the labels again where there is no attribute
-    content: bytes = b""  # a digest of some of the files, wherever they lie and whatever they are called
+    content: bytes = b""  # a digest of some of the images, wherever they lie and whatever they are called
+    files: list[Path] = field(default_factory=list)  # where `images` came from, once they are decoded
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -31,12 +32,33 @@ class Split:
 
 @dataclass(frozen=True)
 class Data:
+    """Images without labels have no class names, one group, and an empty test split."""
+
     class_names: list[str]
     group_names: list[str]
     train: Split
     test: Split
     val: Split | None = None
     unlabelled: Split | None = None  # replaces `train` for the contrastive methods
+    group_attributes: list[int] = field(default_factory=list)  # each group's attribute value, if there is one
+    made_split: list[dict[str, str]] = field(default_factory=list)  # a table's rows, with the split made for them
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.class_names)
+
+    @property
+    def has_attribute(self) -> bool:
+        return bool(self.group_attributes)
+
+    def attributes(self, split: Split) -> Tensor:
+        """Each image's attribute value, or zeros where there is no attribute."""
+        if not self.has_attribute:
+            return torch.zeros_like(split.groups)
+        return torch.tensor(self.group_attributes)[split.groups]
+
+    def group_sizes(self, split: Split) -> list[int]:
+        return split.groups.bincount(minlength=len(self.group_names)).tolist()
 
     def fingerprint(self, *, test: bool = False) -> str:
         """Identifies the training or the test split by its classes, labels, groups and `content`."""
@@ -49,7 +71,7 @@ class Data:
 def digest_files(paths: list[Path]) -> bytes:
     """Reads at most 64 files, evenly spaced."""
     digest = hashlib.sha256()
-    for path in paths[:: -(-len(paths) // 64)]:
+    for path in paths[:: max(1, -(-len(paths) // 64))]:
         digest.update(path.read_bytes())
     return digest.digest()
 

@@ -47,7 +47,8 @@ def weight_histogram(networks: Mapping[str, Network], recipe: Recipe, data: Data
     counts = sums.new_zeros(*sums.shape, WEIGHT_BINS)
     size = min(recipe.batch_size, WEIGHT_BATCH_SIZE, len(data.train))
     pipeline = Pipeline(replace(recipe, batch_size=size), replace(data, unlabelled=None), World(device))
-    for rows, (views, _) in zip(pipeline.rows(0, WEIGHT_BATCHES), pipeline.batches(0, WEIGHT_BATCHES), strict=True):
+    for rows, batch in zip(pipeline.rows(0, WEIGHT_BATCHES), pipeline.batches(0, WEIGHT_BATCHES), strict=True):
+        views = batch.views
         with autocast(recipe, device):
             (z1, z2), (b1, b2) = (networks[name](views).float().chunk(2) for name in ("main", "biased"))
         anchors = torch.arange(len(views), device=device)

@@ -74,8 +74,13 @@ def score(predictions: Tensor, data: Data) -> dict[str, Any]:
         if len(hits := correct[data.test.groups == group])
     }
     worst = min(groups, key=lambda name: groups[name]["accuracy"])
+    sizes = {name: size for name, size in zip(data.group_names, data.group_sizes(data.train), strict=True) if size}
+    weighted = None  # unknown if a group of the training split has no test image
+    if sizes.keys() <= groups.keys():
+        weighted = sum(size * groups[name]["accuracy"] for name, size in sizes.items()) / len(data.train)
     return {
         "accuracy": correct.mean().item(),
+        "train_weighted_accuracy": weighted,
         "worst_group_accuracy": groups[worst]["accuracy"],
         "worst_group": worst,
         "groups": groups,

@@ -23,6 +23,7 @@ class Experiment:
 
 
 EXPERIMENTS = {
+    "controls": Experiment("WCL beside its controls", "cifar10-backgrounds", grids.controls, reports.methods),
     "methods": Experiment("Average and worst-group accuracy", "imagenet100", grids.methods, reports.methods),
     "weights": Experiment("WCL's weights by group", "waterbirds", grids.weights, reports.weights),
     "cosines": Experiment("Cosines of negative pairs, and t-SNE", "celeba", grids.cosines, reports.cosines),

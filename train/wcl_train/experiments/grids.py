@@ -25,16 +25,25 @@ class Cell:
         return "-".join([self.changes["method"], *changed, f"seed{seed}"])
 
 
-UNTRAINED = Cell("Untrained", {"method": "simclr", "epochs": 0, "pretrained": False})
+RANDOM_START = {"pretrained": False, "weights": "torchvision", "frozen_stages": 0}
+UNTRAINED = Cell("Untrained", {"method": "simclr", "epochs": 0} | RANDOM_START)
+PRETRAINED = Cell("Pretrained start", {"method": "simclr", "epochs": 0})
 DCL = Cell("DCL", {"method": "dcl"}, {"accuracy": 70.22, "worst_group_accuracy": 8.16})
 HCL = Cell("HCL", {"method": "hcl"}, {"accuracy": 66.08, "worst_group_accuracy": 20.41})
 WCL = Cell("WCL", {"method": "wcl"}, {"accuracy": 69.01, "worst_group_accuracy": 42.77})
 SIMCLR = Cell("SimCLR", {"method": "simclr"})
+CONSTANT = Cell("Constant weight", {"method": "constant-weight"})
+ORACLE = Cell("Oracle weight", {"method": "oracle-weight"})
+AUTHORS_DCL = Cell("DCL, authors' optimiser", {"method": "dcl", "dcl_optimizer": "authors"})
+
+
+def controls(base: Recipe) -> list[Cell]:
+    return [DCL, WCL, CONSTANT, ORACLE, AUTHORS_DCL, PRETRAINED if base.pretrained else UNTRAINED]
 
 
 def methods(base: Recipe) -> list[Cell]:
-    start = [Cell("Pretrained start", {"method": "simclr", "epochs": 0})] if base.pretrained else []
-    return [SIMCLR, DCL, HCL, WCL, Cell("Constant weight", {"method": "constant-weight"}), *start, UNTRAINED]
+    start = [PRETRAINED] if base.pretrained else []
+    return [SIMCLR, DCL, HCL, WCL, CONSTANT, *start, UNTRAINED]
 
 
 def weights(base: Recipe) -> list[Cell]:

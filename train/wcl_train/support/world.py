@@ -31,19 +31,19 @@ class World:
         if self.size > 1:
             dist.barrier()
 
-    def mean(self, values: torch.Tensor) -> torch.Tensor:
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(values)
-        return values / self.size
+        return values
+
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        return self.sum(values) / self.size
 
     def parallel(self, model: nn.Module) -> nn.Module:
-        """Wrap `model` in DDP. On GPUs its batch norms are first replaced, in place, by synchronised ones."""
         if self.size == 1:
             return model
-        if self.device.type == "cuda":
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-            return DistributedDataParallel(model, device_ids=[self.device.index])
-        return DistributedDataParallel(model)
+        return DistributedDataParallel(model, device_ids=[self.device.index] if self.device.type == "cuda" else None)
 
 
 def pick_device(name: str) -> torch.device:

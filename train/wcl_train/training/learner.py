@@ -1,16 +1,18 @@
 """The networks, their optimiser, and one training step."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from wcl_fast.caching import cached_backward
+from wcl_fast import cached_backward
 from wcl_fast.profiling import nvtx_range
-from wcl_train.recipe import Recipe
+from wcl_train.data.pipeline import Batch
+from wcl_train.recipe import TIMM, Recipe
 from wcl_train.support.world import World
 from wcl_train.training.methods import compute_losses
-from wcl_train.training.models import build_networks
+from wcl_train.training.models import Network, build_networks
 from wcl_train.training.optim import build_optimizer
 
 
@@ -25,11 +27,19 @@ def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
+@dataclass(frozen=True)
+class Step:
+    """What a step computed. It stays on the device."""
+
+    losses: dict[str, Tensor]
+    outputs: list[Tensor]  # of each network
+
+
 class Learner:
     def __init__(self, recipe: Recipe, classes: int, world: World, state: dict[str, Any] | None = None) -> None:
         self.recipe, self.world = recipe, world
         self.networks = build_networks(recipe, classes, world.device, fresh=state is None)
-        self.parallel = [world.parallel(network) for network in self.networks.values()]
+        self.parallel = [world.parallel(_synchronised(network, recipe, world)) for network in self.networks.values()]
         self.optimizer = build_optimizer(recipe, self.networks, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=amp_dtype(recipe, world.device) == torch.float16)
         if state is not None:
@@ -56,24 +66,26 @@ class Learner:
         tensors = [value for network in self.networks.values() for value in network.state_dict().values()]
         return bool(torch.stack([value.isfinite().all() for value in tensors]).all())
 
-    def step(self, views: Tensor, labels: Tensor, rates: tuple[float, float]) -> dict[str, Tensor]:
-        """Update the networks on one batch. The losses stay on the device."""
-        losses: dict[str, Tensor] = {}
+    def step(self, batch: Batch, rates: tuple[float, float]) -> Step:
+        """Update the networks on one batch."""
+        result = Step({}, [])
 
         def objective(*outputs: Tensor) -> Tensor:
             with nvtx_range("loss"):
-                losses.update(compute_losses(self.recipe, outputs, labels, self.world.size))
+                losses = compute_losses(self.recipe, outputs, batch, self.world.size)
+                result.losses.update({name: loss.detach() for name, loss in losses.items()})
+                result.outputs[:] = [output.detach() for output in outputs]
                 # Neither of WCL's losses sends a gradient to the other's encoder, so one backward serves both.
                 return self.scaler.scale(torch.stack(list(losses.values())).sum())
 
         if self.recipe.micro_batch:
             with nvtx_range("encoders"), autocast(self.recipe, self.world.device):
-                passes = [(network, views) for network in self.parallel]
+                passes = [(network, batch.views) for network in self.parallel]
                 cached_backward(objective, passes, micro_batch=self.recipe.micro_batch)
         else:
             with autocast(self.recipe, self.world.device):
                 with nvtx_range("encoders"):
-                    outputs = [network(views) for network in self.parallel]
+                    outputs = [network(batch.views) for network in self.parallel]
                 total = objective(*outputs)
             with nvtx_range("backward"):
                 total.backward()
@@ -84,4 +96,15 @@ class Learner:
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
-        return {name: loss.detach() for name, loss in losses.items()}
+        return result
+
+
+def _synchronised(network: Network, recipe: Recipe, world: World) -> nn.Module:
+    """On several GPUs, replace the network's batch norms in place by ones that see every rank."""
+    if world.size == 1 or world.device.type != "cuda":
+        return network
+    if recipe.model.startswith(TIMM):
+        from timm.layers import convert_sync_batchnorm  # PyTorch's would drop the activations inside timm's norms
+
+        return convert_sync_batchnorm(network).train()
+    return nn.SyncBatchNorm.convert_sync_batchnorm(network).train()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,9 +33,18 @@ class LARS(torch.optim.SGD):
         super().step()
 
 
+def _as_optimised(recipe: Recipe) -> Recipe:
+    """The WCL authors' script for DCL ignores the settings that their other scripts share."""
+    if recipe.method != "dcl" or recipe.dcl_optimizer == "shared":
+        return recipe
+    plain = replace(recipe, optimizer="sgd", lr=1e-3, momentum=0.0, weight_decay=1e-6)
+    return replace(plain, scale_lr=False, schedule="constant", warmup_epochs=0)
+
+
 def build_optimizer(recipe: Recipe, networks: Mapping[str, nn.Module], device: torch.device) -> torch.optim.Optimizer:
     """One parameter group for each network. The groups share no state, so this equals an optimiser each."""
-    groups = [{"params": list(network.parameters())} for network in networks.values()]
+    recipe = _as_optimised(recipe)
+    groups = [{"params": [p for p in network.parameters() if p.requires_grad]} for network in networks.values()]
     if recipe.optimizer == "lars":
         return LARS(groups, lr=recipe.lr, momentum=recipe.momentum, weight_decay=recipe.weight_decay)
     fused = device.type == "cuda"  # a fused step skips an fp16 overflow without asking the host
@@ -48,6 +58,7 @@ def build_optimizer(recipe: Recipe, networks: Mapping[str, nn.Module], device: t
 
 def learning_rates(recipe: Recipe, step: int, steps_per_epoch: int) -> tuple[float, float]:
     """The main and the biased network's rates at `step`, counted from 0."""
+    recipe = _as_optimised(recipe)
     warmup, total = recipe.warmup_epochs * steps_per_epoch, recipe.epochs * steps_per_epoch
     factor = recipe.batch_size / 256 if recipe.scale_lr else 1.0
     if step < warmup:

@@ -1,4 +1,4 @@
-"""Trained ResNet weights from torchvision, the Hugging Face Hub or a file."""
+"""Trained weights from torchvision, the Hugging Face Hub or a file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,13 +11,13 @@ from wcl_train.recipe import Recipe
 from wcl_train.support.storage import read_tensors
 
 
-def load_pretrained(encoder: nn.Module, recipe: Recipe) -> None:
-    """Load everything but `fc`, which keeps its fresh weights."""
+def load_pretrained(encoder: nn.Module, recipe: Recipe, classifier: tuple[str, ...] = ("fc.",)) -> None:
+    """Load everything but the layers whose names start with `classifier`, which keep their fresh weights."""
     weights, own = _fetch(recipe), encoder.state_dict()
     if not isinstance(weights, Mapping):
         raise UserError(f"{recipe.weights} does not hold a state dict")
-    loaded = {name: value for name, value in weights.items() if not name.startswith("fc.")}
-    needed = [name for name in own if not name.startswith("fc.") and not name.endswith("num_batches_tracked")]
+    loaded = {name: value for name, value in weights.items() if not name.startswith(classifier)}
+    needed = [name for name in own if not name.startswith(classifier) and not name.endswith("num_batches_tracked")]
     wrong = [name for name in needed if name not in loaded or loaded[name].shape != own[name].shape]
     if wrong := wrong + [name for name in loaded if name not in own]:
         raise UserError(f"the weights {recipe.weights} do not fit this {recipe.model}, starting at {wrong[0]}")
@@ -37,7 +37,7 @@ def _fetch(recipe: Recipe) -> Mapping[str, Tensor]:
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise UserError(
             f"the weights {recipe.weights} could not be fetched ({error}); "
-            f"--weights takes torchvision, hf:timm/{recipe.model}.a1_in1k or a file"
+            "--weights takes hf:OWNER/MODEL, such as hf:timm/resnet18.a1_in1k, or a file"
         ) from None
 
 

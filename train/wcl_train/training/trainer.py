@@ -11,12 +11,13 @@ from tqdm import tqdm
 from wcl_fast.profiling import nvtx_range
 from wcl_train.data import Data
 from wcl_train.data.pipeline import Pipeline
-from wcl_train.errors import UserError
+from wcl_train.errors import UserError, warn
 from wcl_train.recipe import Recipe
 from wcl_train.support.world import World
+from wcl_train.training import health
 from wcl_train.training.features import knn_accuracy
 from wcl_train.training.learner import Learner
-from wcl_train.training.methods import check_loss
+from wcl_train.training.methods import check_method
 from wcl_train.training.metrics import open_metrics
 from wcl_train.training.optim import learning_rates
 from wcl_train.training.run_folder import RunFolder
@@ -28,7 +29,7 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
     per_epoch = pipeline.steps_per_epoch
     total = recipe.epochs * per_epoch
     total = min(total, recipe.max_steps or total)
-    check_loss(recipe, world.device)
+    check_method(recipe, data, world)
 
     with ExitStack() as stack:
         if world.is_writer:
@@ -56,14 +57,16 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
         pending: list[dict[str, Tensor]] = []
         saved_at = window_start = time.monotonic()
         waited = 0.0
+        warned: set[str] = set()
 
         for step in range(start + 1, total + 1):
             asked_at = time.monotonic()
             with nvtx_range("data"):
-                views, labels = next(batches)
+                batch = next(batches)
             waited += time.monotonic() - asked_at
             rates = learning_rates(recipe, step - 1, per_epoch)
-            pending.append(learner.step(views, labels, rates))
+            result = learner.step(batch, rates)
+            pending.append(result.losses)
             bar.update()
 
             monitor = recipe.knn_every > 0 and (step % (recipe.knn_every * per_epoch) == 0 or step == total)
@@ -75,6 +78,7 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
             if not losses.isfinite().all():
                 first = step - len(pending) + 1 + int(losses.isfinite().all(1).byte().argmin())
                 raise _diverged(f"the loss is not finite at step {first}", run)
+            measured = health.measure(recipe, result.outputs, batch, world)
             if log:
                 seconds = time.monotonic() - window_start
                 values = dict(zip(pending[0], losses.mean(0).tolist(), strict=True))
@@ -85,7 +89,11 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
                     "images_per_second": len(pending) * recipe.batch_size / seconds,
                     "data_share": waited / seconds,
                 }
-                log(step, {"epoch": step / per_epoch, "lr": rates[0], **values, **speed})
+                log(step, {"epoch": step / per_epoch, "lr": rates[0], **values, **measured, **speed})
+                for encoder, warning in health.collapses({"step": step, **measured}).items():
+                    if encoder not in warned:
+                        warn(warning)
+                        warned.add(encoder)
                 if step < total and time.monotonic() - saved_at >= recipe.checkpoint_seconds:
                     _save(run, learner, step)
                     saved_at = time.monotonic()

@@ -1,0 +1,69 @@
+"""What one batch's embeddings say about the training. It is measured at log steps only, in linear memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wcl_train.data.pipeline import Batch
+from wcl_train.recipe import Recipe
+from wcl_train.support.world import World
+from wcl_train.training.methods import DEBIASED, contrastive_loss
+
+COLLAPSED = 0.999  # the mean cosine from which an encoder no longer tells images apart
+# Each mean cosine in the log: the encoder it belongs to, what its collapse does, and the remedy.
+COSINES = {
+    "mean_cosine": ("encoder", "Its features are unlikely to be of use", "a lower --lr"),
+    "biased_mean_cosine": (
+        "biased encoder",
+        "WCL's weights then say nothing about the bias",
+        "a lower --biased-lr, such as a tenth of it",
+    ),
+}
+
+
+@torch.no_grad()
+def measure(recipe: Recipe, outputs: Sequence[Tensor], batch: Batch, world: World) -> dict[str, float]:
+    """Over the whole batch, so every rank must call it."""
+    if recipe.method == "supervised":
+        return {}
+    values = {}
+    if recipe.method in DEBIASED:
+        values["clamped_share"] = _share(_clamped(recipe, outputs, batch, world.size), world)
+    for name, output in zip(COSINES, outputs, strict=False):
+        values[name] = _mean_cosine(output, recipe.batch_size, world)
+    return values
+
+
+def collapses(record: Mapping[str, float]) -> dict[str, str]:
+    """A warning for each encoder that a record of the log shows collapsed."""
+    return {
+        encoder: f"the {encoder} has collapsed at step {record['step']}: different images have a mean cosine of "
+        f"{record[name]:.4f}. {effect}. If {name} in metrics.jsonl stays there, train again with {remedy}"
+        for name, (encoder, effect, remedy) in COSINES.items()
+        if record.get(name, 0) >= COLLAPSED
+    }
+
+
+def _share(flags: Tensor, world: World) -> float:
+    hits, count = world.sum(torch.stack([flags.sum(), flags.new_ones(len(flags)).sum()])).tolist()
+    return hits / count
+
+
+def _clamped(recipe: Recipe, outputs: Sequence[Tensor], batch: Batch, ranks: int) -> Tensor:
+    """For each anchor, whether (S − τ⁺·N·p) / (1 − τ⁺) is below N·exp(−1/t), where S is its negatives' sum."""
+    undebiased = contrastive_loss(replace(recipe, tau_plus=0.0), outputs, batch, ranks, "none")  # log(1 + S/p)
+    positive = F.cosine_similarity(*outputs[0].float().chunk(2)).repeat(2)
+    floor = ((-1 - positive) / recipe.temperature).exp()
+    negatives = 2 * recipe.batch_size - 2
+    return undebiased < (negatives * (recipe.tau_plus + (1 - recipe.tau_plus) * floor)).log1p()
+
+
+def _mean_cosine(output: Tensor, pairs: int, world: World) -> float:
+    """Between views of different images: the square of the sum of all rows, less each image's own part."""
+    first, second = F.normalize(output.double()).chunk(2)
+    both = first + second
+    everything, own = world.sum(both.sum(0)).square().sum(), world.sum(both.square().sum())
+    return (everything - own).item() / (2 * pairs * (2 * pairs - 2))
