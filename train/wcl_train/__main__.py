@@ -1,12 +1,26 @@
 """Entry point of `wcl` and `python -m wcl_train`."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from wcl_train.errors import UserError
+from wcl_train.errors import UserError, is_out_of_memory
 
-TRAIN_EXTRA = ("filelock", "matplotlib", "numpy", "PIL", "sklearn", "tensorboard", "torchvision", "tqdm")
+TRAIN_EXTRA = (
+    "charset_normalizer",
+    "filelock",
+    "matplotlib",
+    "numpy",
+    "PIL",
+    "sklearn",
+    "tabulate",
+    "tensorboard",
+    "timm",
+    "torchvision",
+    "tqdm",
+)
+MICRO_BATCH = "--micro-batch N keeps the batch size, and sends only N images through the encoder at a time"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,14 +37,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from wcl_train.cli import run
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no reason to stop
     try:
         run(argv)
     except (UserError, OSError) as error:
         print(f"wcl: error: {error}", file=sys.stderr)
         return 1
     except torch.OutOfMemoryError as error:
-        advice = "--micro-batch N keeps the batch size, and sends only N images through the encoder at a time"
-        print(f"wcl: error: the GPU is out of memory. {advice}.\n{error}", file=sys.stderr)
+        print(f"wcl: error: the GPU is out of memory. {MICRO_BATCH}.\n{error}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = f"Lower --image-size, --batch-size or --workers. {MICRO_BATCH}"
+        print(f"wcl: error: the machine is out of memory. {advice}.\n{error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("wcl: interrupted. The same command continues from the last checkpoint.", file=sys.stderr)

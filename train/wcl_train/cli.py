@@ -7,11 +7,15 @@ from typing import Any
 
 from wcl_train import commands
 from wcl_train.evaluation.scores import PROBE_KEYS, PROBES
+from wcl_train.evaluation.weights import BATCHES
 from wcl_train.experiments import EXPERIMENTS
 from wcl_train.recipe import KEYS
 from wcl_train.recipe_files import packaged_recipes
 
-EVALUATE_KEYS = ("data", "classes", "download", "check_images", "device", "workers", "amp", *PROBE_KEYS)
+# What may be set when a trained run is used: where its data is, how to read it, and how to run the encoder.
+DATA_KEYS = ("data", "dataset", "classes", "download", "check_images", "black_level", "white_level")
+SPLIT_KEYS = ("test_share", "val_share", "split_seed")
+RUN_KEYS = (*DATA_KEYS, *SPLIT_KEYS, "device", "workers", "amp", "micro_batch")
 
 
 def run(argv: Sequence[str] | None) -> None:
@@ -39,9 +43,19 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("recipe", metavar="RECIPE", help=recipe_help)
     train.add_argument("--out", type=Path, metavar="DIR", help="default: runs/RECIPE-METHOD-seedSEED")
 
-    evaluate = add("evaluate", "score a run with linear probes on its frozen encoder", EVALUATE_KEYS)
+    evaluate = add("evaluate", "score a run with linear probes on its frozen encoder", RUN_KEYS + PROBE_KEYS)
     evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
     evaluate.add_argument("--probe", choices=PROBES, default="paper", help="probe at the top level of results.json")
+
+    weights = add("weights", "show which negatives a WCL run weighs most", RUN_KEYS)
+    weights.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
+    weights.add_argument("--batches", type=int, default=BATCHES, metavar="N", help=f"to weigh; default: {BATCHES}")
+
+    embed = add("embed", "save the encoder's features of the test split, or of every image in --data", RUN_KEYS)
+    embed.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
+    embed.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="the file to write")
+    split_help = "this split of the run's own data, for which --data gives its new place"
+    embed.add_argument("--split", choices=("train", "val", "test"), help=split_help)
 
     experiment = add("experiment", "run a grid over seeds and write its table and plots", set(KEYS) - {"method"})
     titles = "; ".join(f"{name}: {each.title}" for name, each in EXPERIMENTS.items())

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 
-from wcl_train.data import load_data
+from wcl_train.data import Data, load_data
 from wcl_train.data.pipeline import Pipeline
-from wcl_train.errors import UserError
+from wcl_train.data.summary import report_data
+from wcl_train.errors import UserError, warn
+from wcl_train.evaluation import embed as embedding
 from wcl_train.evaluation import scores
-from wcl_train.evaluation.analysis import weight_histogram
-from wcl_train.evaluation.plots import plot_weights
+from wcl_train.evaluation.plots import plot_examples, plot_weights
+from wcl_train.evaluation.weights import BATCHES, analyse_weights, weight_table
 from wcl_train.experiments import EXPERIMENTS, run_experiment
-from wcl_train.experiments.reports import weight_table
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe, with_absolute_paths
-from wcl_train.support.world import join_world
-from wcl_train.training import trainer
+from wcl_train.support.world import World, join_world, pick_device
+from wcl_train.training import health, trainer
+from wcl_train.training.metrics import read_metrics
+from wcl_train.training.models import Network
 from wcl_train.training.run_folder import RunFolder
 
 
@@ -29,10 +32,7 @@ def demo(out: Path, overrides: dict[str, Any]) -> None:
         trainer.train(recipe, data, out, world)
         if world.is_writer:
             print(scores.describe(scores.evaluate(run, recipe, data, world.device)))
-            histogram = weight_histogram(run.networks(data, world.device)[0], recipe, data)
-            print(f"\nMean weight of the negatives in each group:\n{weight_table([histogram]).markdown()}")
-            plot_weights(histogram, out / "weights.png")
-            print(f"Saved the weight distributions to {out / 'weights.png'}")
+            _show_weights(run, recipe, data, world.device, BATCHES)
 
 
 def train(recipe: str, out: Path | None, overrides: dict[str, Any]) -> None:
@@ -40,21 +40,58 @@ def train(recipe: str, out: Path | None, overrides: dict[str, Any]) -> None:
     out = out or Path("runs", f"{Path(recipe).stem}-{settings.method}-seed{settings.seed}")
     RunFolder(out).check(settings)  # before the images are checked, which can take minutes
     with join_world(settings.device) as world:
-        trainer.train(settings, load_data(settings, world), out, world)
+        data = load_data(settings, world)
         if world.is_writer:
-            print(f"The encoder is in {RunFolder(out).encoder}. To score it: wcl evaluate {out}")
+            report_data(settings, data)
+        trainer.train(settings, data, out, world)
+        if world.is_writer:
+            labels = "" if data.labelled else " --data LABELLED_DATA"
+            print(f"The encoder is in {RunFolder(out).encoder}. To score it: wcl evaluate {out}{labels}")
 
 
 def evaluate(run: Path, probe: str, overrides: dict[str, Any]) -> None:
     folder = RunFolder(run)
-    machine = {"device": "auto", "workers": -1}  # this may not be the machine that trained
-    recipe = Recipe.from_values(asdict(folder.recipe()) | machine | with_absolute_paths(overrides, Path()))
+    recipe = _recipe_here(folder, overrides)
     with join_world(recipe.device) as world:
         data = load_data(recipe, world)
         if world.is_writer:
-            results = scores.evaluate(folder, recipe, data, world.device, probe)
-            print(scores.describe(results))
+            report_data(recipe, data)
+            print(scores.describe(scores.evaluate(folder, recipe, data, world.device, probe)))
             print(f"Wrote {folder.results}")
+
+
+def weights(run: Path, batches: int, overrides: dict[str, Any]) -> None:
+    folder = RunFolder(run)
+    recipe = _recipe_here(folder, overrides)
+    if recipe.method != "wcl":
+        raise UserError(f"{run} was trained with {recipe.method}; only a wcl run has weights to analyse")
+    if batches < 1:
+        raise UserError(f"--batches must be at least 1, not {batches}")
+    world = World(pick_device(recipe.device))
+    data = load_data(recipe, world)
+    folder.check_data_for_analysis(data)
+    for record in read_metrics(run)[-1:]:
+        for warning in health.collapses(record).values():
+            warn(warning)
+    _show_weights(folder, recipe, data, world.device, batches)
+
+
+def embed(run: Path, out: Path, split: str | None, overrides: dict[str, Any]) -> None:
+    folder = RunFolder(run)
+    embedding.check_output(out)
+    everything = "data" in overrides and "dataset" not in overrides and split is None
+    recipe = _recipe_here(folder, ({"classes": ""} if everything else {}) | overrides)
+    world = World(pick_device(recipe.device))
+    network = _networks(folder, world.device)["main"]
+    if everything:
+        arrays = embedding.embed_everything(network, recipe, world)
+    else:
+        data = load_data(recipe, world)
+        folder.check_data_for_analysis(data)
+        arrays = embedding.embed_split(network, recipe, data, split or ("test" if data.labelled else "train"))
+    embedding.write_arrays(out, arrays)
+    count, width = arrays["features"].shape
+    print(f"Wrote {out}: {', '.join(arrays)} for {count:,} images, with {width} features each")
 
 
 def experiment(name: str, recipe: str | None, seeds: int, out: Path | None, overrides: dict[str, Any]) -> None:
@@ -83,3 +120,31 @@ def throughput(recipe: str, steps: int, overrides: dict[str, Any]) -> None:
         rate = steps * settings.batch_size / (time.perf_counter() - start)
         if world.is_writer:
             print(f"{rate:,.0f} images per second on {world.device.type}, with {pipeline.views} view(s) of each")
+
+
+def _recipe_here(run: RunFolder, overrides: dict[str, Any]) -> Recipe:
+    """The run's recipe for this machine, which may not be the one that trained, and for the `--data` given."""
+    trained = run.recipe()
+    values = asdict(trained) | {"device": "auto", "workers": -1}
+    overrides = with_absolute_paths(overrides, Path())
+    if trained.dataset == "folder" and Path(overrides.get("data", "")).is_file():
+        values["dataset"] = "table"
+    return Recipe.from_values(values | overrides)
+
+
+def _networks(run: RunFolder, device: torch.device) -> dict[str, Network]:
+    finished = run.is_finished()
+    networks, step = run.networks(device)
+    if not finished:
+        warn(f"{run.path} is not finished; this is its checkpoint of step {step}")
+    return networks
+
+
+def _show_weights(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, batches: int) -> None:
+    histogram, examples = analyse_weights(_networks(run, device), recipe, data, batches)
+    table = weight_table([histogram])
+    table.write_csv(run.path / "weights.csv")
+    plot_weights(histogram, run.path / "weights.png")
+    plot_examples(examples, run.path / "negatives.png")
+    print(f"\nMean weight of a negative (columns) for an anchor (rows):\n{table.plain()}\n")
+    print(f"Wrote weights.csv, weights.png and negatives.png in {run.path}")

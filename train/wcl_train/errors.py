@@ -8,8 +8,8 @@ class UserError(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the host's memory ran out. PyTorch reports that as a plain RuntimeError."""
-    signs = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory")
+    """Whether the host's memory ran out. PyTorch reports that, and a loader process killed for it, as RuntimeError."""
+    signs = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory", "killed by signal: Killed")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
 
 

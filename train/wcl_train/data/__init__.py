@@ -10,16 +10,18 @@ from wcl_train.data.backgrounds import read_cifar_backgrounds
 from wcl_train.data.digits import read_digits
 from wcl_train.data.folders import read_folders
 from wcl_train.data.grouped import read_celeba, read_waterbirds
-from wcl_train.data.images import check_images, load_images
+from wcl_train.data.images import SIXTEEN_BITS, check_images, load_images, stated_levels
+from wcl_train.data.own_table import read_own_table
 from wcl_train.data.splits import Data, Split, digest_files
 from wcl_train.data.standard import read_cifar, read_fashion_mnist, read_stl10
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
 from wcl_train.support.world import World
 
-__all__ = ["Data", "Split", "load_data", "read_data"]
+__all__ = ["Data", "Split", "load_data", "load_split", "read_data"]
 
 FILE_READERS: dict[str, Callable[[Recipe], Data]] = {
+    "table": read_own_table,
     "folder": read_folders,
     "imagenet": read_folders,
     "waterbirds": read_waterbirds,
@@ -40,10 +42,7 @@ SMALL_SIDE, SMALL_BYTES = 64, 2 << 30
 def read_data(recipe: Recipe) -> Data:
     """Read the labels and list the files, without opening any image."""
     if recipe.dataset in FILE_READERS:
-        if not recipe.data:
-            raise UserError(f"the {recipe.dataset} data set needs --data FOLDER")
-        if not Path(recipe.data).is_dir():
-            raise UserError(f"--data {recipe.data} is not a folder")
+        _check_source(recipe)
     data = READERS[recipe.dataset](recipe)
     if recipe.class_count not in (0, len(data.class_names)):
         raise UserError(
@@ -55,9 +54,20 @@ def read_data(recipe: Recipe) -> Data:
             raise UserError(f"test_split is 'val', but this {recipe.dataset} data has no validation split")
         data = replace(data, test=data.val)
     for name, split in (("training", data.train), ("test", data.test), ("validation", data.val)):
-        if split is not None and not len(split):
+        if data.labelled and split is not None and not len(split):
             raise UserError(f"the {name} split of {recipe.data} has no images")
     return data
+
+
+def _check_source(recipe: Recipe) -> None:
+    source, table = Path(recipe.data), recipe.dataset == "table"
+    if not recipe.data:
+        raise UserError(f"the {recipe.dataset} data set needs --data {'TABLE' if table else 'FOLDER'}")
+    if table and source.is_dir():
+        raise UserError(f"--data {source} is a folder; name the table in it, or use the folder recipe")
+    if not table and not source.is_dir():
+        advice = "; for a table, use the table recipe or --dataset table" if source.is_file() else ""
+        raise UserError(f"--data {source} is not a folder{advice}")
 
 
 def load_data(recipe: Recipe, world: World) -> Data:
@@ -69,16 +79,19 @@ def load_data(recipe: Recipe, world: World) -> Data:
         world.barrier()
 
     count = len(data.train) + len(data.test) + len(data.val or ())
-    small = recipe.image_size <= SMALL_SIDE and 3 * count * recipe.image_size**2 <= SMALL_BYTES
-
-    def prepare(split: Split) -> Split:
-        if isinstance(split.images, Tensor):
-            return split
-        images = load_images(split.images, recipe.image_size) if small else split.images
-        if recipe.check_images and not small:
-            check_images(split.images[world.rank :: world.size])
-        return replace(split, images=images, content=digest_files(split.images))
-
-    train, test = prepare(data.train), prepare(data.test)
-    val = test if data.val is data.test else data.val and prepare(data.val)
+    train, test = (load_split(split, recipe, world, count) for split in (data.train, data.test))
+    val = test if data.val is data.test else data.val and load_split(data.val, recipe, world, count)
     return replace(data, train=train, test=test, val=val)
+
+
+def load_split(split: Split, recipe: Recipe, world: World, count: int) -> Split:
+    """`count` is the number of images in all the splits that will be in memory together."""
+    paths, levels = split.images, stated_levels(recipe)
+    if isinstance(paths, Tensor) or not paths:
+        return split
+    small = recipe.image_size <= SMALL_SIDE and 3 * count * recipe.image_size**2 <= SMALL_BYTES
+    images = load_images(paths, recipe.image_size, levels) if small else paths
+    if recipe.check_images and not small:
+        check_images(paths[world.rank :: world.size], levels)
+    other_levels = b"" if levels in (None, SIXTEEN_BITS) else repr(levels).encode()  # they make other images
+    return replace(split, images=images, content=digest_files(paths) + other_levels, files=paths)

@@ -73,9 +73,8 @@ def _paste(objects: Tensor, labels: Tensor, backgrounds: Tensor, size: int, rand
     images = torch.empty(len(objects), 3, size, size, dtype=torch.uint8)
     for image, thing, background in zip(images, objects, backgrounds.tolist(), strict=True):
         photograph = photographs[background]
-        top, left = (
-            int(torch.randint(length - CROP_SIDE + 1, (), generator=random)) for length in photograph.shape[1:]
-        )
+        _, height, width = photograph.shape
+        top, left = (int(torch.randint(length - CROP_SIDE + 1, (), generator=random)) for length in (height, width))
         image[:] = _resize(photograph[:, top : top + CROP_SIDE, left : left + CROP_SIDE], size)
         image[:, middle, middle] = _resize(thing, side)
     content = hashlib.sha256(objects.contiguous().numpy().tobytes()).digest()

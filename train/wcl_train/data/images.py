@@ -1,9 +1,10 @@
 """Decoding image files, and checking all of them before a run starts."""
 
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,28 +13,81 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 from tqdm import tqdm
 
-from wcl_train.errors import UserError
+from wcl_train.errors import UserError, some
+from wcl_train.recipe import Recipe
 
 T = TypeVar("T")
 
 
-def open_image(path: Path, draft: int | None = None) -> Image.Image:
+class Levels(NamedTuple):
+    """The values that become black and white in every image of more than 8 bits."""
+
+    black: float
+    white: float
+
+
+SIXTEEN_BITS = Levels(0, 65535)
+FEWEST_SHADES = 16  # of 256. An image that would keep fewer was not meant to be read as 16 bits.
+
+
+def stated_levels(recipe: Recipe) -> Levels | None:
+    levels = Levels(float(recipe.black_level), float(recipe.white_level))
+    return levels if any(levels) else None
+
+
+def open_image(path: Path, draft: int | None = None, levels: Levels | None = None) -> Image.Image:
     """Decode to upright RGB. With `draft`, a JPEG may be decoded at a smaller scale, down to that side."""
     try:
-        with Image.open(path) as image:
+        # Given a name and not a file, Pillow maps an uncompressed TIFF into memory and scrambles it if it is turned.
+        with path.open("rb") as file, Image.open(file) as image:
             if draft:
                 image.draft(None, (draft, draft))
+            sixteen_bits = any(re.search(";16[BLN]", str(tile)) for tile in image.tile)
             image.load()
             upright = ImageOps.exif_transpose(image)
     except FileNotFoundError:
         raise UserError(f"{path} is missing") from None
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{path} is not a readable image (its format is unknown)") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} is not a readable image ({error})") from None
-    if upright.mode.startswith("I"):  # 16 bits: Pillow's conversion would clip nearly every pixel to white
-        upright = Image.fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
+    if upright.mode.startswith(("I", "F")):
+        upright = Image.fromarray(_to_eight_bits(np.asarray(upright), levels, path))
+    elif sixteen_bits:
+        _check_deep_colour(upright, levels, path)
     if upright.has_transparency_data:  # the colour under a transparent pixel is arbitrary, and often black
         upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
     return upright.convert("RGB")
+
+
+def _to_eight_bits(values: np.ndarray, levels: Levels | None, path: Path) -> np.ndarray:
+    """Stretching each image by its own range would change their brightness relative to each other."""
+    if not np.isfinite(values).all():
+        raise UserError(f"{path} has pixels that are not finite")
+    if levels is None:
+        low, high = float(values.min()), float(values.max())
+        if values.dtype.kind == "f" or low < 0 or high > 65535 or 0 < high - low < 256 * FEWEST_SHADES:
+            raise UserError(
+                f"{path} has values from {low:g} to {high:g}, which fit neither 8 nor 16 bits; "
+                "give the range of the whole data set with --white-level and, unless it is 0, --black-level"
+            )
+        levels = SIXTEEN_BITS
+    shares = (values.astype(np.float64) - levels.black) / (levels.white - levels.black)
+    return (256 * shares).clip(0, 255).astype(np.uint8)
+
+
+def _check_deep_colour(image: Image.Image, levels: Levels | None, path: Path) -> None:
+    """Pillow keeps only the upper 8 bits of 16-bit colour, so no other range can be applied to it."""
+    if levels is None:
+        values = np.asarray(image.convert("RGB"))
+        usable = values.max() >= FEWEST_SHADES and not 0 < np.ptp(values) < FEWEST_SHADES
+    else:
+        usable = levels == SIXTEEN_BITS
+    if not usable:
+        raise UserError(
+            f"{path} is a 16-bit colour image that would lose its contrast, as only its upper 8 bits can be read; "
+            "convert the data set to 8 bits, or accept that with --white-level 65535"
+        )
 
 
 def centre_crop(image: Image.Image, size: int, share: float = 1.0) -> Tensor:
@@ -43,12 +97,13 @@ def centre_crop(image: Image.Image, size: int, share: float = 1.0) -> Tensor:
     return pil_to_tensor(image.resize((size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side)))
 
 
-def load_images(paths: Sequence[Path], size: int) -> Tensor:
-    return torch.stack(_for_each(paths, lambda path: centre_crop(open_image(path, 2 * size), size), "loading images"))
+def load_images(paths: Sequence[Path], size: int, levels: Levels | None = None) -> Tensor:
+    crops = _for_each(paths, lambda path: centre_crop(open_image(path, 2 * size, levels), size), "loading images")
+    return torch.stack(crops)
 
 
-def check_images(paths: Sequence[Path]) -> None:
-    _for_each(paths, lambda path: open_image(path, draft=8).size, "checking images")
+def check_images(paths: Sequence[Path], levels: Levels | None) -> None:
+    _for_each(paths, lambda path: open_image(path, 8, levels).size, "checking images")
 
 
 def _for_each(paths: Sequence[Path], read: Callable[[Path], T], title: str) -> list[T]:
@@ -64,6 +119,5 @@ def _for_each(paths: Sequence[Path], read: Callable[[Path], T], title: str) -> l
                     problems.append(str(error))
                 bar.update()
     if problems:
-        shown = "\n  ".join(problems[:10] + ["..."] * (len(problems) > 10))
-        raise UserError(f"{len(problems)} of {len(paths)} images cannot be used:\n  {shown}")
+        raise UserError(f"{len(problems)} of {len(paths)} images cannot be used:{some(problems)}")
     return results

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from wcl_train.data import Data, Split
 from wcl_train.data.augment import augment
-from wcl_train.data.images import centre_crop, open_image
+from wcl_train.data.images import centre_crop, open_image, stated_levels
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
 from wcl_train.support.seeding import generator, reseed
@@ -97,26 +97,26 @@ class RandomCrops(Dataset):
 
     def __init__(self, split: Split, recipe: Recipe, views: int) -> None:
         self.paths = [str(path) for path in split.images]
-        self.seed, self.views = recipe.seed, views
+        self.seed, self.views, self.levels = recipe.seed, views, stated_levels(recipe)
         self.crop = v2.RandomResizedCrop(recipe.image_size, scale=(recipe.crop_scale, 1.0))
 
     def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, int]:
         step, row = key
-        image = open_image(Path(self.paths[row]))
+        image = open_image(Path(self.paths[row]), levels=self.levels)
         torch.default_generator.set_state(generator(self.seed, "crop", step, row).get_state())
         crops = [v2.functional.pil_to_tensor(self.crop(image)) for _ in range(self.views)]
         return torch.stack(crops), row
 
 
 class CentreCrops(Dataset):
-    def __init__(self, paths: Sequence[Path], size: int) -> None:
-        self.paths, self.size = paths, size
+    def __init__(self, paths: Sequence[Path], recipe: Recipe) -> None:
+        self.paths, self.size, self.levels = paths, recipe.image_size, stated_levels(recipe)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, row: int) -> Tensor:
-        return centre_crop(open_image(self.paths[row]), self.size, CENTRE_SHARE)
+        return centre_crop(open_image(self.paths[row], levels=self.levels), self.size, CENTRE_SHARE)
 
 
 def plain_batches(split: Split, recipe: Recipe, device: torch.device) -> Iterator[Tensor]:
@@ -125,7 +125,7 @@ def plain_batches(split: Split, recipe: Recipe, device: torch.device) -> Iterato
     if isinstance(split.images, Tensor):
         batches: Iterable[Tensor] = split.images.split(rows)
     else:
-        batches = _loader(CentreCrops(split.images, size), recipe, device, batch_size=rows)
+        batches = _loader(CentreCrops(split.images, recipe), recipe, device, batch_size=rows)
     for batch in batches:
         batch = batch.to(device, non_blocking=True)
         if batch.shape[-2:] != (size, size):

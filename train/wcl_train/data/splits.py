@@ -7,6 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+# What people call a split, and what the trainer calls it.
+SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
 
 @dataclass(frozen=True)
 class Split:

@@ -6,12 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wcl_train.errors import UserError
-from wcl_train.support.text import read_text
+from wcl_train.errors import UserError, warn
+from wcl_train.support.text import composed, read_text
 
 DELIMITERS = (",", ";", "\t", "|", " ")
 KEY_NAMES = ("", "file", "filename", "image", "imagename", "id", "name")  # what people call a key that had no name
 HEADER_LINES = 20  # how far down a header may stand
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int  # counted from 1; 0 where the file has none
+    delimiter: str
+    names: list[str]  # in lower case, without spaces, dashes and underscores
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,10 @@ class Row:
     def text(self, column: str) -> str:
         if not self.cells[column]:
             raise UserError(f"{self.path}, line {self.line}: {column} is empty")
+        if "\n" in self.cells[column]:
+            raise UserError(
+                f"{self.path}, line {self.line}: {column} runs over a line break; check its quotation marks"
+            )
         return self.cells[column]
 
     def choice(self, column: str, allowed: Sequence[int]) -> int:
@@ -35,32 +46,42 @@ class Row:
         return int(match[1])
 
 
-def read_table(path: Path, columns: Sequence[str], *, unnamed_key: bool = False, headless: bool = False) -> list[Row]:
+def read_table(
+    path: Path,
+    columns: Sequence[str],
+    *,
+    optional: Sequence[str] = (),
+    unnamed_key: bool = False,
+    headless: bool = False,
+) -> list[Row]:
     """Read `columns`, the first of which is a unique key, from the rows under the line that names them.
 
-    With `unnamed_key` the header may leave out the key's name. With `headless` the file may have no
-    header at all, and then holds just `columns`, in order.
+    The `optional` columns are read if the header has them. With `unnamed_key` the header may leave out the
+    key's name. With `headless` the file may have no header at all, and then holds just `columns`, in order.
     """
     lines = read_text(path).split("\n")
     names = [_plain(column) for column in columns]
-    found = _find_header(lines, names, unnamed_key)
-    if found is None and headless:
+    header = _find_header(lines, names, unnamed_key)
+    if header is None and headless:
         first = next((line for line in lines if line.strip(' ,;\t"')), "")
-        found = (0, next((mark for mark in DELIMITERS if mark in first.strip()), " "), names)
-    if found is None:
+        header = Header(0, next((mark for mark in DELIMITERS if mark in first.strip()), " "), names)
+    if header is None:
         start = next((line.strip()[:600] for line in lines if re.search(r"[^\W\d]", line)), "")
         raise UserError(f"{path} has no header with the columns {', '.join(columns)}; it starts with {start!r}")
-    start_line, delimiter, header = found
-    if repeated := [column for column, name in zip(columns, names, strict=True) if header.count(name) > 1]:
+    present = [column for column in (*columns, *optional) if _plain(column) in header.names]
+    if repeated := [column for column in present if header.names.count(_plain(column)) > 1]:
         raise UserError(f"{path} has more than one column named {repeated[0]}")
-    places = {column: header.index(name) for column, name in zip(columns, names, strict=True)}
+    places = {column: header.names.index(_plain(column)) for column in present}
+    unread = [name for place, name in enumerate(header.names) if name and place not in places.values()]
+    if unread and (absent := [column for column in optional if column not in present]):  # perhaps misspelt
+        warn(f"{path} has no column named {' or '.join(absent)}, and these are not read: {', '.join(unread[:10])}")
 
     rows: dict[str, Row] = {}
-    for number, cells in _split(path, lines, start_line, delimiter):
-        if not any(cells) or _plain(cells[0]) == header[0] == names[0]:
+    for number, cells in _split(path, lines, header):
+        if not any(cells) or [_plain(cell) for cell in cells[:2]] == header.names[:2]:  # tables joined end to end
             continue
-        if len(cells) <= max(places.values()) or any(cells[len(header) :]) or _short(cells, header, delimiter):
-            raise UserError(f"{path}, line {number}: expected {len(header)} values, found {len(cells)}")
+        if len(cells) <= max(places.values()) or any(cells[len(header.names) :]) or _short(cells, header):
+            raise UserError(f"{path}, line {number}: expected {len(header.names)} values, found {len(cells)}")
         row = Row(path, number, {column: cells[place] for column, place in places.items()})
         name = row.text(columns[0])
         if name in rows:
@@ -71,26 +92,38 @@ def read_table(path: Path, columns: Sequence[str], *, unnamed_key: bool = False,
     return list(rows.values())
 
 
-def read_class_list(path: Path) -> list[str]:
-    """One class on a line. A WordNet id may be followed by its description, and `#` starts a comment line."""
-    names = []
-    for line in read_text(path).split("\n"):
-        name = line.strip().strip(',;"\t ')
-        if name and not name.startswith("#"):
-            wnids = re.findall(r"\bn\d{8}\b", name, re.IGNORECASE)
-            names += wnids or [name]
-    if not names:
+def read_class_list(path: Path, folder: Path, classes: Sequence[str]) -> list[str]:
+    """Those of `folder`'s `classes` that the file lists, one on a line, sorted.
+
+    A WordNet id may be followed by its description, and `#` starts a comment line.
+    """
+    exact = {composed(name): name for name in classes}
+    any_case = {name.casefold(): own for name, own in exact.items()}
+
+    def own_name(name: str) -> str | None:
+        return exact.get(name) or any_case.get(name.casefold())
+
+    wanted = []
+    for line in composed(read_text(path)).split("\n"):
+        name = line.strip() if own_name(line.strip()) else line.strip().strip(',;"\t ')
+        if own_name(name):
+            wanted.append(name)
+        elif name and not name.startswith("#"):
+            wanted += re.findall(r"\bn\d{8}\b", name, re.IGNORECASE) or [name]
+    if not wanted:
         raise UserError(f"{path} lists no classes")
-    return names
+    if absent := [name for name in wanted if not own_name(name)]:
+        raise UserError(f"{path} lists classes that {folder} lacks: {', '.join(absent[:10])}")
+    return sorted({own for name in wanted if (own := own_name(name))})
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).lower()
 
 
-def _short(cells: list[str], header: list[str], delimiter: str) -> bool:
+def _short(cells: list[str], header: Header) -> bool:
     """Between spaces an empty cell leaves no trace, so a short row would shift its values."""
-    return delimiter == " " and len(cells) < len(header)
+    return header.delimiter == " " and len(cells) < len(header.names)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -99,25 +132,31 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
-def _split(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    if delimiter == " ":
-        yield from ((number, line.split()) for number, line in enumerate(lines[start:], start + 1))
+def _split(path: Path, lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row under the header, with the line that it starts on."""
+    body = lines[header.line :]
+    if header.delimiter == " ":
+        yield from ((number, line.split()) for number, line in enumerate(body, header.line + 1))
         return
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    # Only a cell whose quote never closes takes in the blank line that is added here.
+    reader = csv.reader((f"{line}\n" for line in [*body, ""]), delimiter=header.delimiter, skipinitialspace=True)
+    number = header.line + 1
     try:
         for cells in reader:
-            yield start + reader.line_num, [cell.strip() for cell in cells]
+            if cells and reader.line_num > len(body):
+                raise UserError(f"{path}, line {number}: a quotation mark opens here and never closes")
+            yield number, [cell.strip() for cell in cells]
+            number = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{path}, line {start + reader.line_num}: {error}") from None
+        raise UserError(f"{path}, line {number}: {error}") from None
 
 
-def _find_header(lines: list[str], names: list[str], unnamed_key: bool) -> tuple[int, str, list[str]] | None:
-    """The number of the header's line, the delimiter, and the plain name of each column."""
+def _find_header(lines: list[str], names: list[str], unnamed_key: bool) -> Header | None:
     for number, line in enumerate(lines[:HEADER_LINES], 1):
         for delimiter in DELIMITERS:
-            header = [_plain(cell) for cell in _cells(line[:10_000], delimiter)]
-            if set(names) <= set(header):
-                return number, delimiter, header
-            if unnamed_key and set(names[1:]) <= set(header):
-                return number, delimiter, [names[0], *(header[1:] if header[0] in KEY_NAMES else header)]
+            found = [_plain(cell) for cell in _cells(line[:10_000], delimiter)]
+            if set(names) <= set(found):
+                return Header(number, delimiter, found)
+            if unnamed_key and set(names[1:]) <= set(found):
+                return Header(number, delimiter, [names[0], *(found[1:] if found[0] in KEY_NAMES else found)])
     return None

@@ -1,13 +1,17 @@
 """A linear classifier on fixed features."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
 from wcl_train.support.seeding import generator
 
 BATCH = 256
+DIVERGED = 2  # times the loss that a probe starts with, which is that of guessing
 
 
 def balancing_weights(groups: Tensor) -> Tensor:
@@ -48,4 +52,11 @@ def fit_probe(features: Tensor, labels: Tensor, weights: Tensor, classes: int, r
                 optimizer.zero_grad()
                 loss(rows).backward()
                 optimizer.step()
-    return probe.requires_grad_(False)
+    probe.requires_grad_(False)
+    start, end = math.log(classes), loss(slice(None)).item()
+    if not end <= DIVERGED * start:
+        raise UserError(
+            f"the linear probe diverged: its training loss went from {start:.3g} to {end:.3g}. "
+            "The encoder is unharmed. Score it with a lower --probe-lr, --probe-standardize or --probe-optimizer lbfgs"
+        )
+    return probe

@@ -10,6 +10,7 @@ from wcl_train.errors import UserError
 from wcl_train.evaluation.probe import balancing_weights, fit_probe
 from wcl_train.recipe import Recipe
 from wcl_train.support.storage import write_json
+from wcl_train.support.text import readable
 from wcl_train.training.features import extract
 from wcl_train.training.run_folder import FORMAT, RunFolder
 
@@ -19,8 +20,14 @@ PROBE_KEYS = ("test_split", "probe_optimizer", "probe_lr", "probe_epochs", "prob
 
 def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, probe: str = "paper") -> dict[str, Any]:
     """Fit both probes and write `results.json`, whose top level repeats the scores of `probe`."""
-    finished = run.encoder.exists()  # read first: the run may finish while the probes are fitted
-    networks, step = run.networks(data, device)
+    if not data.labelled:
+        raise UserError(
+            f"scores need labels, and {recipe.data} has none. Give --data a table or class folders, "
+            "or name another layout with --dataset"
+        )
+    run.check_data_for_analysis(data)
+    finished = run.is_finished()  # read first: the run may finish while the probes are fitted
+    networks, step = run.networks(device)
     train, test = (extract(networks["main"], split, recipe) for split in (data.train, data.test))
     if not (train.isfinite().all() and test.isfinite().all()):
         raise UserError(f"the encoder of {run.path} gives features that are not finite")
@@ -47,8 +54,10 @@ def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, p
         "probe": probe,
         **scores[probe],
         "probes": scores,
+        "data": recipe.data,
         "settings": probe_settings(recipe, data),
     }
+    run.store_split(data)
     write_json(run.results, results)
     return results
 
@@ -58,7 +67,8 @@ def is_evaluated(run: RunFolder, recipe: Recipe, data: Data) -> bool:
     if not run.results.exists():
         return False
     results = run.read(run.results, "finished", "settings")
-    return results["finished"] and results["settings"] == probe_settings(recipe, data)
+    complete = "train_weighted_accuracy" in results  # the first release did not write it
+    return complete and results["finished"] and results["settings"] == probe_settings(recipe, data)
 
 
 def probe_settings(recipe: Recipe, data: Data) -> dict[str, Any]:
@@ -68,13 +78,14 @@ def probe_settings(recipe: Recipe, data: Data) -> dict[str, Any]:
 def score(predictions: Tensor, data: Data) -> dict[str, Any]:
     """Accuracies on the test split as fractions. A group without test images has no entry."""
     correct = (predictions == data.test.labels).double()
+    names = [readable(name) for name in data.group_names]
     groups = {
         name: {"accuracy": hits.mean().item(), "count": len(hits)}
-        for group, name in enumerate(data.group_names)
+        for group, name in enumerate(names)
         if len(hits := correct[data.test.groups == group])
     }
     worst = min(groups, key=lambda name: groups[name]["accuracy"])
-    sizes = {name: size for name, size in zip(data.group_names, data.group_sizes(data.train), strict=True) if size}
+    sizes = {name: size for name, size in zip(names, data.group_sizes(data.train), strict=True) if size}
     weighted = None  # unknown if a group of the training split has no test image
     if sizes.keys() <= groups.keys():
         weighted = sum(size * groups[name]["accuracy"] for name, size in sizes.items()) / len(data.train)
@@ -91,8 +102,10 @@ def describe(results: dict[str, Any]) -> str:
     lines = [] if results["finished"] else [f"The run is not finished; these scores are for step {results['step']}."]
     for name, scores in results["probes"].items():
         title = "Trained classifier" if name == "classifier" else f"{name.capitalize()} probe"
+        weighted = scores["train_weighted_accuracy"]
+        by_shares = "" if weighted is None else f" ({weighted:.1%} by training shares)"
         lines.append(
-            f"{title}: average accuracy {scores['accuracy']:.1%}, "
+            f"{title}: average accuracy {scores['accuracy']:.1%}{by_shares}, "
             f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({scores['worst_group']})"
         )
     return "\n".join(lines)

@@ -32,13 +32,15 @@ DCL = Cell("DCL", {"method": "dcl"}, {"accuracy": 70.22, "worst_group_accuracy":
 HCL = Cell("HCL", {"method": "hcl"}, {"accuracy": 66.08, "worst_group_accuracy": 20.41})
 WCL = Cell("WCL", {"method": "wcl"}, {"accuracy": 69.01, "worst_group_accuracy": 42.77})
 SIMCLR = Cell("SimCLR", {"method": "simclr"})
+NT_XENT = Cell("NT-Xent", {"method": "simclr"}, {"accuracy": 63.9})
 CONSTANT = Cell("Constant weight", {"method": "constant-weight"})
 ORACLE = Cell("Oracle weight", {"method": "oracle-weight"})
 AUTHORS_DCL = Cell("DCL, authors' optimiser", {"method": "dcl", "dcl_optimizer": "authors"})
 
 
 def controls(base: Recipe) -> list[Cell]:
-    return [DCL, WCL, CONSTANT, ORACLE, AUTHORS_DCL, PRETRAINED if base.pretrained else UNTRAINED]
+    baseline = Cell(DCL.name, {"method": "dcl", "dcl_optimizer": "shared"})
+    return [baseline, WCL, CONSTANT, ORACLE, AUTHORS_DCL, PRETRAINED if base.pretrained else UNTRAINED]
 
 
 def methods(base: Recipe) -> list[Cell]:
@@ -81,6 +83,6 @@ def losses(base: Recipe) -> list[Cell]:
         Cell("NT-Logistic", {"method": "nt-logistic", "mining": "all"}, {"accuracy": 51.6}),
         Cell("Margin triplet, semi-hard", {"method": "margin-triplet", "mining": "semi_hard"}, {"accuracy": 57.5}),
         Cell("NT-Logistic, semi-hard", {"method": "nt-logistic", "mining": "semi_hard"}, {"accuracy": 57.9}),
-        Cell("NT-Xent", {"method": "simclr"}, {"accuracy": 63.9}),
+        NT_XENT,
         UNTRAINED,
     ]

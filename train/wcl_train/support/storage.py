@@ -3,6 +3,8 @@
 import json
 import os
 import pickle
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import IO, Any
 
 import torch
 
-from wcl_train.errors import UserError
+from wcl_train.errors import UserError, is_out_of_memory
 
 PARTIAL = ".partial"
 
@@ -31,7 +33,7 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))  # JSON reads back a path that is not UTF-8
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -57,6 +59,19 @@ def read_tensors(path: Path) -> Any:
     if not path.is_file():
         raise UserError(f"{path} is missing")
     try:
+        _verify(path)
         return torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{path} is damaged ({error}); it was not loaded") from error
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, ValueError, OSError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"{path} is damaged, or holds more than tensors and plain values; it was not loaded") from error
+
+
+def _verify(path: Path) -> None:
+    """PyTorch writes a checksum for each tensor, and never reads it. Its old format has none."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")

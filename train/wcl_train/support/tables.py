@@ -1,14 +1,21 @@
-"""Tables of means and spreads, as Markdown and as CSV."""
+"""Tables for a terminal, for Markdown and for spreadsheets. Whatever a name holds, it stays text."""
 
 import csv
 import io
 import math
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-# A label, a published figure, no published figure, or one measurement a seed.
-Entry = str | float | None | list[float]
+from tabulate import tabulate
+
+from wcl_train.support.storage import write_text
+from wcl_train.support.text import readable
+
+# A name, a count, a published figure, nothing, or one measurement a seed.
+Entry = str | int | float | None | list[float]
 
 
 @dataclass(frozen=True)
@@ -16,37 +23,57 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Entry]]
     digits: int = 1
+    paired: bool = False  # the measurements are differences, and their spread is the standard error of their mean
+
+    def plain(self) -> str:
+        return tabulate(self._cells(), "firstrow", "simple", disable_numparse=True)
 
     def markdown(self) -> str:
-        lines = [self.header, ["---"] * len(self.header), *([self._text(entry) for entry in row] for row in self.rows)]
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        cells = [[re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", cell) for cell in line] for line in self._cells()]
+        return tabulate(cells, "firstrow", "github", disable_numparse=True)
 
-    def csv(self) -> str:
-        """A column of measurements becomes two: the mean and the standard deviation."""
+    def write_csv(self, path: Path) -> None:
+        """A column of measurements becomes two: the mean and the spread."""
         measured = [any(isinstance(entry, list) for entry in column) for column in zip(*self.rows, strict=True)]
-        lines: list[list[object]] = [[]]
+        header: list[str] = []
         for name, split in zip(self.header, measured, strict=True):
-            lines[0] += [f"{name} mean", f"{name} sd"] if split else [name]
+            header += [f"{name} mean", f"{name} {'se' if self.paired else 'sd'}"] if split else [name]
+        lines: list[list[object]] = []
         for row in self.rows:
             lines.append([])
             for entry, split in zip(row, measured, strict=True):
-                lines[-1] += summarise(entry) if isinstance(entry, list) else [entry, None][: 1 + split]
-        return csv_text(lines)
+                lines[-1] += self._summary(entry) if isinstance(entry, list) else [entry, None][: 1 + split]
+        write_csv(path, [header, *lines])
+
+    def _cells(self) -> list[list[str]]:
+        return [[self._text(entry) for entry in line] for line in (self.header, *self.rows)]
 
     def _text(self, entry: Entry) -> str:
         if not isinstance(entry, list):
-            return "–" if entry is None else str(entry)
-        return " ± ".join(f"{value:.{self.digits}f}" for value in summarise(entry) if value is not None) or "–"
+            return "–" if entry is None else re.sub(r"[\x00-\x1f]", " ", readable(str(entry)))
+        mean, spread = self._summary(entry)
+        if mean is None:
+            return "–"
+        text = f"{mean:{'+' if self.paired else ''}.{self.digits}f}"
+        return text if spread is None else f"{text} ± {spread:.{self.digits}f}"
+
+    def _summary(self, values: Sequence[float]) -> tuple[float | None, float | None]:
+        """The mean and the spread of the values that are not NaN, where there are enough."""
+        known = [value for value in values if not math.isnan(value)]
+        if len(known) < 2:
+            return known[0] if known else None, None
+        return statistics.fmean(known), statistics.stdev(known) / (math.sqrt(len(known)) if self.paired else 1)
 
 
-def summarise(values: Sequence[float]) -> tuple[float | None, float | None]:
-    """The mean and the sample standard deviation of the values that are not NaN, where there are enough."""
-    known = [value for value in values if not math.isnan(value)]
-    return statistics.fmean(known) if known else None, statistics.stdev(known) if len(known) > 1 else None
+def write_csv(path: Path, lines: Iterable[Sequence[object]]) -> None:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([_spreadsheet_cell(cell) for cell in line] for line in lines)
+    text = buffer.getvalue()
+    write_text(path, text if text.isascii() else f"\ufeff{text}")  # Excel garbles accents without the mark
 
 
-def csv_text(lines: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    rounded = ([round(cell, 4) if isinstance(cell, float) else cell for cell in line] for line in lines)
-    csv.writer(text, lineterminator="\n").writerows(rounded)
-    return text.getvalue()
+def _spreadsheet_cell(cell: object) -> object:
+    """An apostrophe goes before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str):
+        return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + readable(cell)
+    return round(cell, 4) if isinstance(cell, float) else cell

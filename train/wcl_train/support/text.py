@@ -1,23 +1,36 @@
-"""Reading text as editors and spreadsheets save it."""
+"""Reading text as editors and spreadsheets save it, and comparing and showing users' names."""
 
-import codecs
+import math
 import re
+import unicodedata
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from wcl_train.errors import UserError
+
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path) -> str:
     """Decode UTF-8, UTF-16 or Windows-1252, with every line ending as a newline."""
     if not path.is_file():
         raise UserError(f"{path} is missing")
-    raw = path.read_bytes()
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UserError(f"{path} is not a text file; save it as UTF-8 text or CSV")
+    # The library judges a sample by how much it looks like prose, and so takes a UTF-8 table that holds "€5" for
+    # Windows-1252. With a sample of one byte and no threshold, the first encoding that decodes the whole file wins.
+    match = from_bytes(path.read_bytes(), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=ENCODINGS).best()
+    if match is None or "\0" in (text := str(match)):
+        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8 text or CSV")
     if re.match(r"\s*<(!doctype|html|head|body|\?xml|!--)", text, re.IGNORECASE):
         raise UserError(f"{path} is an HTML page, probably left by a failed download; download the file again")
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+
+
+def composed(name: str) -> str:
+    """One spelling for an accented letter. macOS often stores é as e and a separate accent."""
+    return unicodedata.normalize("NFC", name)
+
+
+def readable(name: str) -> str:
+    r"""A name from the file system as valid text, with a byte that is not UTF-8 spelled out, as in caf\xe9."""
+    return composed(name.encode(errors="surrogateescape").decode(errors="backslashreplace"))

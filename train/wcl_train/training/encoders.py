@@ -1,6 +1,7 @@
 """The encoders: two small ones, torchvision's ResNets, and timm's models."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torchvision
@@ -62,17 +63,15 @@ def _timm_encoder(recipe: Recipe, pretrained: bool) -> Encoder:
     own_weights = pretrained and recipe.weights == "torchvision"
     try:
         config = timm.get_pretrained_cfg(name)
-        size = {"img_size": recipe.image_size} if config and config.fixed_input_size else {}
-        module = timm.create_model(name, pretrained=own_weights, num_classes=recipe.feature_dim, **size)
+        size: dict[str, Any] = {"img_size": recipe.image_size} if config and config.fixed_input_size else {}
+        module: Any = timm.create_model(name, pretrained=own_weights, num_classes=recipe.feature_dim, **size)
         with torch.no_grad():
             width = module.eval()(torch.zeros(2, 3, recipe.image_size, recipe.image_size)).shape[1]
     except Exception as error:  # timm's models and the Hub's client raise every kind
         if is_out_of_memory(error):
             raise
         start = "with its pretrained weights " if own_weights else ""
-        raise UserError(
-            f"{recipe.model} could not be built {start}for image_size {recipe.image_size}: {error}"
-        ) from None
+        raise UserError(f"{recipe.model} could not be built {start}for {recipe.image_size} px: {error}") from None
 
     settings = module.pretrained_cfg
     layers = settings["classifier"]

@@ -12,7 +12,7 @@ from wcl_train.recipe import Recipe
 from wcl_train.support.world import World
 from wcl_train.training.methods import DEBIASED, contrastive_loss
 
-COLLAPSED = 0.999  # the mean cosine from which an encoder no longer tells images apart
+COLLAPSED = 0.99  # the mean cosine from which an encoder no longer tells images apart
 # Each mean cosine in the log: the encoder it belongs to, what its collapse does, and the remedy.
 COSINES = {
     "mean_cosine": ("encoder", "Its features are unlikely to be of use", "a lower --lr"),
@@ -55,7 +55,8 @@ def _share(flags: Tensor, world: World) -> float:
 def _clamped(recipe: Recipe, outputs: Sequence[Tensor], batch: Batch, ranks: int) -> Tensor:
     """For each anchor, whether (S − τ⁺·N·p) / (1 − τ⁺) is below N·exp(−1/t), where S is its negatives' sum."""
     undebiased = contrastive_loss(replace(recipe, tau_plus=0.0), outputs, batch, ranks, "none")  # log(1 + S/p)
-    positive = F.cosine_similarity(*outputs[0].float().chunk(2)).repeat(2)
+    first, second = outputs[0].float().chunk(2)
+    positive = F.cosine_similarity(first, second).repeat(2)
     floor = ((-1 - positive) / recipe.temperature).exp()
     negatives = 2 * recipe.batch_size - 2
     return undebiased < (negatives * (recipe.tau_plus + (1 - recipe.tau_plus) * floor)).log1p()

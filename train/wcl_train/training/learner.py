@@ -12,7 +12,7 @@ from wcl_train.data.pipeline import Batch
 from wcl_train.recipe import TIMM, Recipe
 from wcl_train.support.world import World
 from wcl_train.training.methods import compute_losses
-from wcl_train.training.models import Network, build_networks
+from wcl_train.training.models import Network, build_networks, restore
 from wcl_train.training.optim import build_optimizer
 
 
@@ -43,8 +43,7 @@ class Learner:
         self.optimizer = build_optimizer(recipe, self.networks, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=amp_dtype(recipe, world.device) == torch.float16)
         if state is not None:
-            for name, network in self.networks.items():
-                network.load_state_dict(state["networks"][name])
+            restore(self.networks, state["networks"])
             # The groups' settings come from the recipe and this device, not from the one that saved.
             groups = self.optimizer.state_dict()["param_groups"]
             self.optimizer.load_state_dict({"state": state["optimizer"], "param_groups": groups})

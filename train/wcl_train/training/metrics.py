@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from wcl_train.errors import UserError
 from wcl_train.support.storage import write_text
 
 Log = Callable[[int, dict[str, float]], None]
@@ -15,8 +16,22 @@ Log = Callable[[int, dict[str, float]], None]
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path = folder / "metrics.jsonl"
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]  # a kill can cut the last line short
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        if record := _parse(line):
+            records.append(record)
+        elif line.strip() and line.endswith((b"\n", b"\r")):  # a kill can cut the last line short
+            raise UserError(f"{path}, line {number} is not a record with a step; repair or delete that line")
+    return records
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
 
 
 @contextmanager

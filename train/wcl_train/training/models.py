@@ -1,5 +1,6 @@
 """A network: an encoder, perhaps partly frozen, and its head."""
 
+from collections.abc import Mapping
 from typing import Self
 
 import torch
@@ -59,6 +60,18 @@ def build_networks(recipe: Recipe, classes: int, device: torch.device, *, fresh:
         networks[name] = network = Network(recipe, classes, pretrained=fresh and recipe.pretrained)
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return networks
+
+
+def restore(networks: Mapping[str, Network], saved: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Load a checkpoint's weights."""
+    problem = "checkpoint.pt belongs to another run than the run.json beside it"
+    if networks.keys() != saved.keys():
+        raise UserError(f"{problem}: it has the networks {', '.join(saved)}, not {', '.join(networks)}")
+    for name, network in networks.items():
+        try:
+            network.load_state_dict(saved[name])
+        except RuntimeError as error:
+            raise UserError(f"{problem}: its weights do not fit the model") from error
 
 
 def _head(recipe: Recipe, width: int, classes: int) -> nn.Module:

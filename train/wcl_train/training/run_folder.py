@@ -13,10 +13,12 @@ from wcl_train.data import Data
 from wcl_train.errors import UserError
 from wcl_train.recipe import KEYS, Recipe
 from wcl_train.support.storage import PARTIAL, read_json, read_tensors, write_json, write_tensors
-from wcl_train.training.models import Network, build_networks
+from wcl_train.support.tables import write_csv
+from wcl_train.training.models import Network, build_networks, restore
 
 FORMAT = 1  # of run.json, checkpoint.pt and results.json
 LOCK_SECONDS = 15  # a killed run's loader processes hold its lock until they notice
+FIXED_KEYS = [name for name, key in KEYS.items() if not key.metadata["free"]]
 
 
 class RunFolder:
@@ -26,6 +28,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.pt"
         self.encoder = path / "encoder.pt"  # written last, so it marks a finished run
         self.results = path / "results.json"
+        self.split = path / "split.csv"
 
     @contextmanager
     def claim(self, recipe: Recipe, data: Data) -> Iterator[None]:
@@ -41,7 +44,9 @@ class RunFolder:
             if self._started():
                 self.check_data(data)
             if not self.encoder.exists():
-                write_json(self.manifest, {"format": FORMAT, "recipe": asdict(recipe), "data": data.fingerprint()})
+                about_data = {"data": data.fingerprint(), "labelled": data.labelled}
+                write_json(self.manifest, {"format": FORMAT, "recipe": asdict(recipe), **about_data})
+                self.store_split(data)
             yield
 
     def check(self, recipe: Recipe) -> None:
@@ -52,18 +57,43 @@ class RunFolder:
             others = [path for path in self.path.glob("*") if path.name[0] != "." and path.suffix != PARTIAL]
             if others:
                 raise UserError(f"{self.path} is not empty and is not a run; choose another --out")
-        elif self._started():
-            before, now = asdict(self.recipe()), asdict(recipe)
-            fixed = [name for name, key in KEYS.items() if not key.metadata["free"]]
-            if changes := [f"{k} was {before[k]!r}, now {now[k]!r}" for k in fixed if before[k] != now[k]]:
-                raise UserError(
-                    f"{self.path} holds a run with other settings ({'; '.join(changes)}). "
-                    "Choose another --out, or repeat its settings to continue it"
-                )
+        elif self._started() and (changes := _changes(self.recipe(), recipe)):
+            raise UserError(
+                f"{self.path} holds a run with other settings ({changes}). "
+                "Choose another --out, or repeat its settings to continue it"
+            )
 
     def check_data(self, data: Data) -> None:
         if self.read(self.manifest, "data")["data"] != data.fingerprint():
-            raise UserError(f"{self.path} was trained on other data: the classes, labels or training images differ")
+            raise UserError(
+                f"{self.path} was trained on other data: "
+                "the classes, the labels, the split, the training images or their white_level differ"
+            )
+
+    def check_data_for_analysis(self, data: Data) -> None:
+        """A run that had labels is analysed on its own data only. One that had none takes any."""
+        if self._had_labels():
+            self.check_data(data)
+
+    def store_split(self, data: Data) -> None:
+        """Keep the split that was made for a table without one."""
+        if data.made_split:
+            write_csv(self.split, [list(data.made_split[0]), *(list(row.values()) for row in data.made_split)])
+        elif not (self._started() and self._had_labels()):
+            self.split.unlink(missing_ok=True)  # it was made for other data
+
+    def _had_labels(self) -> bool:
+        return self.read(self.manifest).get("labelled", True)  # the first release needed labels, and has no such entry
+
+    def is_finished(self) -> bool:
+        if not self.encoder.exists():
+            return False
+        try:
+            read_tensors(self.encoder)
+        except UserError as error:
+            remedy = "Delete it and repeat the training command, which writes it again from the checkpoint"
+            raise UserError(f"{error}. {remedy}" if self.checkpoint.exists() else str(error)) from error
+        return True
 
     def _started(self) -> bool:
         """An attempt that died before its first checkpoint leaves nothing to protect."""
@@ -72,25 +102,42 @@ class RunFolder:
     def recipe(self) -> Recipe:
         if not self.manifest.is_file():
             raise UserError(f"{self.path} is not a run: it has no {self.manifest.name}")
-        return Recipe.from_values(self.read(self.manifest, "recipe")["recipe"])
+        return self._recipe_in(self.manifest, self.read(self.manifest, "recipe"))
+
+    @staticmethod
+    def _recipe_in(path: Path, content: dict[str, Any]) -> Recipe:
+        """A key that is younger than the file takes its default, which is how the run behaved."""
+        if not isinstance(content["recipe"], dict):
+            raise UserError(f"{path} is damaged: its recipe is not a table of keys")
+        try:
+            return Recipe.from_values(content["recipe"])
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
 
     def save(self, step: int, state: dict[str, Any]) -> None:
-        write_tensors(self.checkpoint, {"format": FORMAT, "step": step, **state})
+        manifest = self.read(self.manifest, "recipe", "data")
+        owner = {"recipe": manifest["recipe"], "data": manifest["data"]}
+        write_tensors(self.checkpoint, {"format": FORMAT, "step": step, **owner, **state})
 
     def load(self) -> dict[str, Any]:
-        return self.read(self.checkpoint, "step", "networks", "optimizer", "scaler")
+        state = self.read(self.checkpoint, "step", "networks", "optimizer", "scaler")
+        if "recipe" in state:  # the first release did not say which run a checkpoint belongs to
+            changes = _changes(self._recipe_in(self.checkpoint, state), self.recipe())
+            if changes or state.get("data") != self.read(self.manifest, "data")["data"]:
+                raise UserError(f"{self.checkpoint} belongs to another run ({changes or 'its data differ'})")
+        return state
 
     def export(self, network: Network) -> None:
         weights = network.encoder.state_dict()
         write_tensors(self.encoder, {name: value.cpu().contiguous() for name, value in weights.items()})
 
-    def networks(self, data: Data, device: torch.device) -> tuple[dict[str, Network], int]:
+    def networks(self, device: torch.device) -> tuple[dict[str, Network], int]:
         """The frozen networks of the last checkpoint, and its step."""
-        self.check_data(data)
         state = self.load()
-        networks = build_networks(self.recipe(), len(data.class_names), device, fresh=False)
-        for name, network in networks.items():
-            network.load_state_dict(state["networks"][name])
+        classes = len(state["networks"].get("main", {}).get("head.bias", [0]))  # only a classifier has this entry
+        networks = build_networks(self.recipe(), classes, device, fresh=False)
+        restore(networks, state["networks"])
+        for network in networks.values():
             network.eval().requires_grad_(False)
         return networks, state["step"]
 
@@ -104,3 +151,9 @@ class RunFolder:
         if absent := [entry for entry in entries if entry not in content]:
             raise UserError(f"{path} is damaged: it has no {absent[0]!r}")
         return content
+
+
+def _changes(before: Recipe, now: Recipe) -> str:
+    """How two recipes differ in the keys that define a run."""
+    values = {name: (getattr(before, name), getattr(now, name)) for name in FIXED_KEYS}
+    return "; ".join(f"{name} was {old!r}, now {new!r}" for name, (old, new) in values.items() if old != new)

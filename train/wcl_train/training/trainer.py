@@ -29,6 +29,7 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
     per_epoch = pipeline.steps_per_epoch
     total = recipe.epochs * per_epoch
     total = min(total, recipe.max_steps or total)
+    monitored = recipe.knn_every > 0 and data.labelled
     check_method(recipe, data, world)
 
     with ExitStack() as stack:
@@ -37,7 +38,7 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
         world.barrier()
         if not run.manifest.exists():
             raise UserError(f"rank {world.rank} cannot see {out}; all nodes must share that folder")
-        finished = run.encoder.exists()
+        finished = run.is_finished()
         state = run.load() if run.checkpoint.exists() and not finished else None
         world.barrier()  # every rank has read the folder before rank 0 writes to it
         if finished:
@@ -69,7 +70,7 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
             pending.append(result.losses)
             bar.update()
 
-            monitor = recipe.knn_every > 0 and (step % (recipe.knn_every * per_epoch) == 0 or step == total)
+            monitor = monitored and (step % (recipe.knn_every * per_epoch) == 0 or step == total)
             if step % recipe.log_every and step < total and not monitor:
                 continue
 

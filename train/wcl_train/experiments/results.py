@@ -1,0 +1,61 @@
+"""An experiment's finished runs, and what a report on them consists of."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from wcl_train.data import Data
+from wcl_train.experiments.grids import Cell
+from wcl_train.recipe import Recipe
+from wcl_train.support.tables import Entry, Table
+from wcl_train.training.run_folder import RunFolder
+
+# For each column of a table, and each row in it, one value a seed.
+Columns = Mapping[str, Mapping[str, list[float]]]
+
+
+@dataclass(frozen=True)
+class Grid:
+    base: Recipe
+    cells: list[Cell]
+    seeds: Sequence[int]
+    data: Data
+    device: torch.device
+    out: Path
+
+    def run(self, cell: Cell, seed: int) -> RunFolder:
+        return RunFolder(self.out / "runs" / cell.folder(self.base, seed))
+
+    def scores(self, cell: Cell, key: str = "accuracy", probe: str = "paper") -> list[float]:
+        """Percent, for each seed. Supervised training is scored by its own classifier, as in SimCLR's table."""
+        probe = "classifier" if cell.changes["method"] == "supervised" else probe
+        results = (RunFolder.read(self.run(cell, seed).results, "probes") for seed in self.seeds)
+        fractions = (each["probes"][probe][key] for each in results)
+        return [math.nan if fraction is None else 100 * fraction for fraction in fractions]
+
+
+@dataclass(frozen=True)
+class Report:
+    table: Table
+    note: str
+    figures: Sequence[Path]
+    differences: Table | None = None
+    published: Table | None = None  # kept apart from ours: its first heading names its model and its data
+
+
+def tabulated(heading: str, columns: Columns, *, digits: int = 1, paired: bool = False) -> Table:
+    names = next(iter(columns.values()))
+    rows: list[list[Entry]] = [[name, *(column[name] for column in columns.values())] for name in names]
+    return Table([heading, *columns], rows, digits, paired)
+
+
+def differences(columns: Columns, baseline: str, *more: tuple[str, str]) -> Columns:
+    """Each other row less the `baseline`, and the first less the second of `more`, seed by seed."""
+    pairs = [(name, baseline) for name in next(iter(columns.values())) if name != baseline] + list(more)
+    return {
+        title: {f"{a} − {b}": [x - y for x, y in zip(rows[a], rows[b], strict=True)] for a, b in pairs}
+        for title, rows in columns.items()
+    }
