@@ -1,7 +1,6 @@
 """Small data sets in the layouts that users have, and ways to run the `wcl` command."""
 
 import gzip
-import hashlib
 import os
 import pickle
 import struct
@@ -13,6 +12,7 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
+from tests.training.support import ATTRIBUTES, CIFAR_CLASSES, LABELS, write_checked, write_image
 from wcl_train.__main__ import main
 
 ROOT = Path(__file__).parents[2]
@@ -41,20 +41,19 @@ def child_env():
 
 @pytest.fixture
 def wcl(capsys):
-    """Run a command in this process, on the CPU. Returns its output, or with `fails` its error message."""
+    """Run a command in this process, on the CPU. Returns its output, or with `fails` its error message.
+
+    The warnings of the last command are in `wcl.warnings`.
+    """
 
     def run(*arguments, fails=False):
         status = main([*map(str, arguments), "--device", "cpu", "--workers", "0"])
         out, err = capsys.readouterr()
         assert status == int(fails), err
+        run.warnings = err.split("wcl: warning: ")[1:]
         return err.rpartition("wcl: error: ")[2] if fails else out
 
     return run
-
-
-def write_image(path, seed, size=(20, 16)):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), dtype=np.uint8)).save(path)
 
 
 @pytest.fixture
@@ -65,6 +64,29 @@ def folder(tmp_path):
             for i in range(count):
                 write_image(root / split / name / f"{i}.png", [count, label, i])
     return root
+
+
+@pytest.fixture
+def table(tmp_path):
+    """36 images in a flat folder: of each of 3 × 3 groups, two in train, one in val and one in test."""
+    lines = ["file,label,attribute,split"]
+    for i in range(36):
+        write_image(tmp_path / "own" / "photos" / f"été {i:02}.png", i)
+        split = ("train", "train", "val", "test")[i // 9]
+        lines.append(f"photos/été {i:02}.png,{LABELS[i % 3]},{ATTRIBUTES[i // 3 % 3]},{split}")
+    (path := tmp_path / "own" / "labels.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def cifar_folders(tmp_path):
+    """CIFAR-10's classes as folders. Each image is one shade of grey, which tells its class."""
+    for split, count in (("train", 10), ("test", 1)):
+        for label, name in enumerate(CIFAR_CLASSES):
+            (folder := tmp_path / "cifar-folders" / split / name).mkdir(parents=True)
+            for i in range(count):
+                Image.new("L", (32, 32), 20 * label + i).save(folder / f"{i}.png")
+    return tmp_path / "cifar-folders"
 
 
 @pytest.fixture
@@ -117,13 +139,6 @@ def celeba_kaggle(tmp_path):
     for name, rows in tables.items():
         (root / name).write_bytes("".join(",".join(map(str, row)) + "\r\n" for row in rows).encode())
     return root
-
-
-def write_checked(path, content):
-    """Returns the [name, md5] entry that makes torchvision accept the file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    return [path.name, hashlib.md5(content).hexdigest()]
 
 
 def pixels(*shape):

@@ -1,15 +1,17 @@
 """The readers, on clean files, on files as people save them, and on broken ones."""
 
 import gzip
+import pickle
 import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision import datasets
 
+from tests.training.support import CIFAR_CLASSES, write_checked
 from wcl_train.data import load_data, read_data
-from wcl_train.data.images import open_image
 from wcl_train.errors import UserError
 from wcl_train.recipe_files import load_recipe
 from wcl_train.support.world import World
@@ -133,14 +135,6 @@ def test_stray_files_and_upper_case_change_nothing(folder):
     assert actual.train.labels.tolist() == [0] * 4 + [1] * 4
 
 
-@pytest.mark.parametrize(("mode", "suffix"), [("L", "jpg"), ("CMYK", "jpg"), ("RGBA", "png"), ("I;16", "png")])
-def test_every_colour_mode_gives_the_same_pixels(mode, suffix, tmp_path):
-    grey = Image.new("RGB", (8, 8), (100, 100, 100))
-    image = Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)) if mode == "I;16" else grey.convert(mode)
-    image.save(tmp_path / f"image.{suffix}", quality=100)
-    assert np.array_equal(open_image(tmp_path / f"image.{suffix}"), grey)
-
-
 @pytest.mark.parametrize("size", [8, 96], ids=["kept in memory", "read at each step"])
 def test_missing_and_corrupt_images_are_named_before_training(size, waterbirds, wcl, tmp_path):
     missing, page, cut = (next(waterbirds.rglob(f"*_000{i}.jpg")) for i in (1, 2, 3))
@@ -167,7 +161,9 @@ def test_bad_folders_are_named(folder):
     with pytest.raises(UserError, match="no val or test folder"):
         read("folder", folder)
     with pytest.raises(UserError, match="holds no train"):
-        read("folder", folder / "train")
+        read("simclr-imagenet", folder / "train")
+    with pytest.raises(UserError, match="cats holds no images"):
+        read("folder", folder / "train/cats")
 
 
 def test_a_class_list_picks_from_imagenet_in_any_order(imagenet, tmp_path):
@@ -231,3 +227,42 @@ def test_digit_backgrounds_follow_the_class_in_training_only():
         _, green, blue = split.images.float().mean((2, 3)).T
         assert torch.equal(split.groups, 2 * split.labels + (blue > green))
         assert ((blue > green) == split.labels).float().mean() == pytest.approx(agreement, abs=0.002)
+
+
+def test_cifar_objects_stand_on_a_photograph_that_follows_their_class(cifar_folders):
+    data = read("cifar10-backgrounds", cifar_folders)
+    assert dict(zip(data.group_names, data.group_sizes(data.train), strict=True)) == {
+        "vehicle on temple": 38,
+        "vehicle on flower": 2,
+        "animal on temple": 3,
+        "animal on flower": 57,
+    }
+    assert data.group_sizes(data.test) == [4, 4, 6, 6]
+    for split in (data.train, data.test):
+        objects = split.images[:, :, 5:27, 5:27].flatten(1)
+        assert torch.equal(objects.amin(1), objects.amax(1))
+        assert split.labels.tolist() == [int(2 <= shade // 20 <= 7) for shade in objects[:, 0].tolist()]
+    blue = data.train.images[:, 2, :5].float().mean((1, 2))  # the temple stands against a pale sky
+    on_flower = data.attributes(data.train) == 1
+    assert blue[~on_flower].mean() > blue[on_flower].mean() + 30
+    assert torch.equal(read("cifar10-backgrounds", cifar_folders, seed=1).train.images, data.train.images)
+
+
+def test_cifar_as_torchvision_keeps_it_gives_the_same_images(cifar_folders, monkeypatch, tmp_path):
+    base = tmp_path / "root" / datasets.CIFAR10.base_folder
+    for split in ("train", "test"):
+        paths = sorted(cifar_folders.glob(f"{split}/*/*"), key=lambda path: path.name)  # the classes take turns
+        rows = np.stack([np.asarray(Image.open(path).convert("RGB")).transpose(2, 0, 1).ravel() for path in paths])
+        batch = pickle.dumps({"data": rows, "labels": [CIFAR_CLASSES.index(path.parent.name) for path in paths]})
+        monkeypatch.setattr(datasets.CIFAR10, f"{split}_list", [write_checked(base / split, batch)])
+    _, md5 = write_checked(base / "batches.meta", pickle.dumps({"label_names": CIFAR_CLASSES}))
+    monkeypatch.setitem(datasets.CIFAR10.meta, "md5", md5)
+    expected = read("cifar10-backgrounds", cifar_folders)
+    actual = read("cifar10-backgrounds", base.parent, download=False)
+    assert torch.equal(actual.train.images, expected.train.images)
+    assert torch.equal(actual.test.images, expected.test.images)
+
+
+def test_other_classes_are_not_cifar(folder):
+    with pytest.raises(UserError, match="is not CIFAR-10: it lacks the classes airplane, automobile"):
+        read("cifar10-backgrounds", folder)

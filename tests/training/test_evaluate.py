@@ -46,8 +46,10 @@ def test_knn_votes_like_scikit_learn():
 
 def test_scores_by_group_leave_out_an_empty_group():
     test = Split([], labels=torch.tensor([0, 0, 0, 1, 1]), groups=torch.tensor([0, 0, 1, 3, 3]))
-    assert score(torch.tensor([0, 1, 0, 1, 1]), Data(["x", "y"], list("abcd"), test, test)) == {
+    train = Split([], labels=torch.tensor([0, 0, 0, 1]), groups=torch.tensor([0, 0, 0, 3]))
+    assert score(torch.tensor([0, 1, 0, 1, 1]), Data(["x", "y"], list("abcd"), train, test)) == {
         "accuracy": 0.8,
+        "train_weighted_accuracy": 0.75 * 0.5 + 0.25 * 1.0,
         "worst_group_accuracy": 0.5,
         "worst_group": "a",
         "groups": {
@@ -56,6 +58,23 @@ def test_scores_by_group_leave_out_an_empty_group():
             "d": {"accuracy": 1.0, "count": 2},
         },
     }
+
+
+def test_the_weighted_average_is_unknown_if_a_training_group_has_no_test_image():
+    train, test = (Split([], torch.tensor([0, 1]), torch.tensor(groups)) for groups in ([0, 2], [0, 3]))
+    assert score(torch.tensor([0, 1]), Data(["x", "y"], list("abcd"), train, test))["train_weighted_accuracy"] is None
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_a_probe_that_diverges_is_an_error_and_keeps_the_old_scores(optimizer, wcl, tmp_path):
+    wcl("train", "digits", "--epochs", 0, "--out", tmp_path)
+    wcl("evaluate", tmp_path)
+    before = (tmp_path / "results.json").read_bytes()
+    error = wcl(
+        "evaluate", tmp_path, "--probe-optimizer", optimizer, "--probe-lr", 1e4, "--probe-epochs", 2, fails=True
+    )
+    assert "probe diverged" in error and "--probe-lr" in error
+    assert (tmp_path / "results.json").read_bytes() == before
 
 
 def test_extraction_leaves_batch_norm_frozen():

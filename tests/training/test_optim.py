@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from wcl_train.recipe_files import load_recipe
-from wcl_train.training.optim import LARS, learning_rates
+from wcl_train.training.optim import LARS, build_optimizer, learning_rates
 
 
 def test_lars_scales_and_decays_weights_but_not_biases():
@@ -29,3 +29,12 @@ def test_the_published_schedules():
     assert rates == pytest.approx([0.048, 2.4, 4.8, 2.4, 0])
     assert learning_rates(wcl, 3499, steps_per_epoch=10) == pytest.approx((0.03, 0.01))
     assert learning_rates(wcl, 3500, steps_per_epoch=10) == pytest.approx((0.003, 0.001))
+
+
+@pytest.mark.parametrize(("method", "plain"), [("dcl", True), ("wcl", False), ("constant-weight", False)])
+def test_the_authors_optimiser_is_for_dcl_alone(method, plain):
+    recipe = load_recipe("imagenet100", {"method": method, "dcl_optimizer": "authors"})
+    (group,) = build_optimizer(recipe, {"main": torch.nn.Linear(2, 2)}, torch.device("cpu")).param_groups
+    rates = [learning_rates(recipe, step, steps_per_epoch=10)[0] for step in (0, 3500)]
+    expected = [0, 1e-6, 0.001, 0.001] if plain else [0.9, 1e-4, 0.03, 0.003]
+    assert [group["momentum"], group["weight_decay"], *rates] == pytest.approx(expected)

@@ -70,7 +70,7 @@ def test_ranks_share_out_each_batch_and_an_epoch_repeats_no_image():
 def test_batches_from_files_depend_on_neither_the_workers_nor_the_first_step(folder, monkeypatch):
     def batches(start, workers):
         recipe = load_recipe("folder", {"data": str(folder), "image_size": 72, "batch_size": 4, "workers": workers})
-        return [views for views, _ in Pipeline(recipe, load_data(recipe, World(CPU)), World(CPU)).batches(start, 3)]
+        return [batch.views for batch in Pipeline(recipe, load_data(recipe, World(CPU)), World(CPU)).batches(start, 3)]
 
     from_start = batches(0, workers=0)
     monkeypatch.setattr("wcl_train.data.pipeline.WORKER_BATCH", 3)
@@ -86,8 +86,8 @@ def test_the_two_views_of_an_image_are_half_a_batch_apart(size, folder):
         shade = 20 * int(path.stem) + 100 * (path.parent.name == "dog")
         tv.to_pil_image(torch.full((3, 16, 16), shade, dtype=torch.uint8)).save(path)
     recipe = load_recipe("folder", {"data": str(folder), "image_size": size, "batch_size": 8, "workers": 0} | plain)
-    ((views, labels),) = Pipeline(recipe, load_data(recipe, World(CPU)), World(CPU)).batches(0, 1)
-    first, second = views[:, 0, 0, 0].chunk(2)
+    (batch,) = Pipeline(recipe, load_data(recipe, World(CPU)), World(CPU)).batches(0, 1)
+    first, second = batch.views[:, 0, 0, 0].chunk(2)
     assert torch.equal(first, second)
     assert len(first.unique()) == 8
-    assert torch.equal(labels, (first >= 100).long())
+    assert torch.equal(batch.labels, (first >= 100).long())

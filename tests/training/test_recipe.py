@@ -29,7 +29,15 @@ def test_flags_beat_the_file_and_the_file_beats_what_it_extends(tmp_path):
         ('flip = "no"', "flip must be true or false, not 'no'"),
         ("temperature = 0", "temperature must lie in (0, inf), not 0"),
         ("tau_plus = 1.0", "tau_plus must lie in [0, 1), not 1.0"),
-        ("lr = nan", "lr must lie in (0, inf), not nan"),
+        ("lr = nan", "lr must lie in (0, 1e6], not nan"),
+        ("lr = 1e39", "lr must lie in (0, 1e6], not 1e+39"),
+        ("weight_decay = 1e39", "weight_decay must lie in"),
+        ("image_size = 9000000000000000000", "image_size must lie in"),
+        ('model = "vit"', "model must be one of resnet18, resnet50, convnet, mlp or timm:NAME"),
+        ('model = "timm:resnet18"\nsmall_stem = true', "small_stem needs resnet18 or resnet50"),
+        ("frozen_stages = 1", "would freeze random weights"),
+        ("test_share = 0.9", "leave nothing to train on"),
+        ("black_level = 5", "must be above black_level"),
         ('method = "moco"', "method must be one of wcl, dcl"),
         ('model = "mlp"\npretrained = true', "need a ResNet"),
         ('weights = "hf:timm/resnet18.a1_in1k"', "has no effect without pretrained"),
@@ -45,5 +53,5 @@ def test_a_wrong_recipe_is_named(text, message, tmp_path):
 
 
 def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     assert [name for name in KEYS if f"`{name}`" not in manual] == []

@@ -13,6 +13,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from wcl_train import __main__ as entry
 from wcl_train.support import storage
 from wcl_train.training import learner, run_folder
 from wcl_train.training.metrics import read_metrics
@@ -25,7 +26,10 @@ LONG = [*STATEFUL.split(), "--max-steps", "50", "--device", "cpu", "--knn-every"
 
 def assert_same_run(first, second):
     torch.testing.assert_close(*(RunFolder(run).load()["networks"] for run in (first, second)), rtol=0, atol=0)
-    logs = [[(record["step"], record["loss"]) for record in read_metrics(run)] for run in (first, second)]
+    logs = [
+        [(record["step"], record["loss"], record["mean_cosine"]) for record in read_metrics(run)]
+        for run in (first, second)
+    ]
     assert logs[0] == logs[1]
 
 
@@ -58,19 +62,20 @@ def test_a_killed_run_ends_like_one_left_alone(wcl, child_env, tmp_path):
 
 
 def test_torchrun_resumes_after_one_rank_is_killed(child_env, tmp_path):
-    """Two ranks with 17 and 16 pairs, each in micro-batches."""
+    """Two ranks with 17 and 16 pairs, each in micro-batches. They are forked, as importing costs more than training."""
 
     def torchrun(run):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+        launcher = "import wcl_train.cli, torch.distributed.run as torchrun; torchrun.main()"
+        ranks = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --max-restarts 1 --start-method fork"
         flags = [*LONG, "--micro-batch", "16", "--max-steps", "16", "--out", run]
-        return [sys.executable, *launcher.split(), "--max-restarts", "1", "-m", "wcl_train", *flags]
+        return [sys.executable, "-c", launcher, *ranks.split(), "--run-path", entry.__file__, *flags]
 
     killed, alone = tmp_path / "killed", tmp_path / "alone"
     with past_first_checkpoint(torchrun(killed), child_env, killed) as launcher:
-        (rank,) = (child for child in psutil.Process(launcher.pid).children() if child.environ().get("RANK") == "1")
+        _, rank = sorted(psutil.Process(launcher.pid).children(), key=lambda child: (child.create_time(), child.pid))
         rank.kill()
         out, _ = launcher.communicate(timeout=300)
         assert launcher.returncode == 0
@@ -155,3 +160,60 @@ def test_a_bad_checkpoint_is_named_and_runs_no_code(wcl, tmp_path):
     assert not (tmp_path / "ran").exists()
     path.write_bytes(whole[: len(whole) // 2])
     assert f"{path} is damaged" in wcl("evaluate", tmp_path, fails=True)
+
+
+@pytest.fixture
+def stopped(wcl, tmp_path):
+    """A run whose checkpoint is its last, and the command that would finish it."""
+    command = ["train", "digits", "--max-steps", 2, "--log-every", 1, "--out", tmp_path / "run"]
+    wcl(*command)
+    (tmp_path / "run/encoder.pt").unlink()
+    return tmp_path / "run", command
+
+
+def test_zeros_inside_a_checkpoint_are_found(stopped, wcl):
+    run, command = stopped
+    whole = (run / "checkpoint.pt").read_bytes()
+    (run / "checkpoint.pt").write_bytes(whole[:40960] + bytes(4096) + whole[45056:])
+    for arguments in (command, ["evaluate", run], ["weights", run], ["embed", run, "--out", run / "x.npz"]):
+        assert "fails its checksum" in wcl(*arguments, fails=True)
+
+
+def test_an_empty_encoder_is_not_a_finished_run(stopped, wcl):
+    run, command = stopped
+    (run / "encoder.pt").touch()
+    for arguments in (command, ["evaluate", run]):
+        assert "encoder.pt is damaged" in (error := wcl(*arguments, fails=True))
+    assert "Delete it and repeat" in error
+    (run / "encoder.pt").unlink()
+    wcl(*command)
+    assert RunFolder(run).is_finished()
+
+
+@pytest.mark.parametrize(
+    ("flags", "first_release", "message"),
+    [
+        ("--seed 1", False, "belongs to another run (seed was 1, now 0)"),
+        ("--method dcl", True, "it has the networks main, not main, biased"),
+        ("--embedding-dim 8", True, "its weights do not fit the model"),
+    ],
+)
+def test_another_runs_checkpoint_is_named(flags, first_release, message, stopped, wcl, tmp_path):
+    run, command = stopped
+    wcl(*command, *flags.split(), "--out", tmp_path / "other")
+    state = torch.load(tmp_path / "other/checkpoint.pt")
+    if first_release:
+        del state["recipe"], state["data"]
+    torch.save(state, run / "checkpoint.pt")
+    assert message in wcl(*command, fails=True)
+    assert message in wcl("evaluate", run, fails=True)
+
+
+def test_an_edited_log_is_kept_and_a_broken_one_is_named(stopped, wcl):
+    run, command = stopped
+    records, (first, second) = read_metrics(run), (run / "metrics.jsonl").read_text().splitlines()
+    (run / "metrics.jsonl").write_text(f"{first}\nmy note\n{second}\n")
+    assert "metrics.jsonl, line 2 is not a record" in wcl(*command, fails=True)
+    (run / "metrics.jsonl").write_bytes(f"{first}\r\n\r\n{second}".encode("utf-8-sig"))
+    wcl(*command)
+    assert read_metrics(run) == records

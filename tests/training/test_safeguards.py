@@ -4,13 +4,10 @@ import json
 import shutil
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from wcl_train.data.augment import crop_and_rotate
-from wcl_train.data.images import open_image
 from wcl_train.errors import UserError
 from wcl_train.experiments import grids
 from wcl_train.recipe_files import load_recipe
@@ -51,7 +48,7 @@ def test_a_finished_run_is_scored_on_other_test_images(wcl, train, folder, tmp_p
 
 
 def test_the_untrained_row_is_never_pretrained():
-    base = load_recipe("waterbirds", {})
+    base = load_recipe("waterbirds", {"weights": "hf:owner/model", "frozen_stages": 2})
     starts = {cell.name: cell.recipe(base, 0).pretrained for cell in grids.methods(base)}
     assert starts["Pretrained start"] and not starts["Untrained"]
 
@@ -69,11 +66,15 @@ def test_running_out_of_gpu_memory_points_to_micro_batches(train):
         assert "--micro-batch" in train(fails=True)
 
 
-def test_deep_and_transparent_images_keep_their_picture(tmp_path):
-    (tmp_path / "deep.pgm").write_bytes(b"P5 2 1 65535 " + np.array([0x1000, 0x8000], ">u2").tobytes())
-    Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)).save(tmp_path / "drawing.png")
-    assert np.asarray(open_image(tmp_path / "deep.pgm"))[0, :, 0].tolist() == [0x10, 0x80]
-    assert np.asarray(open_image(tmp_path / "drawing.png"))[0, :, 0].tolist() == [0, 255]
+@pytest.mark.parametrize("allocate", [lambda *_: torch.empty(1 << 60, dtype=torch.uint8), lambda *_: bytes(1 << 60)])
+def test_running_out_of_host_memory_is_named(allocate, train):
+    with mock.patch("wcl_train.training.trainer.train", side_effect=allocate):
+        assert "the machine is out of memory" in train(fails=True)
+
+
+def test_other_runtime_errors_are_not_hidden(train):
+    with mock.patch("wcl_train.training.trainer.train", side_effect=RuntimeError("bug")), pytest.raises(RuntimeError):
+        train()
 
 
 def test_shrinking_averages_pixels():

@@ -12,8 +12,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wcl_fast
+from tests.training.support import TINY
 from wcl_train import __main__ as entry
-from wcl_train.data import augment, load_data, read_data
+from wcl_train.data import augment, read_data
+from wcl_train.data.pipeline import Batch
 from wcl_train.errors import UserError
 from wcl_train.recipe import METHODS, Recipe
 from wcl_train.recipe_files import load_recipe, packaged_recipes
@@ -29,16 +31,19 @@ from wcl_train.training.run_folder import RunFolder
 CPU = torch.device("cpu")
 # recipe: its data fixture, the number of test groups there, and what shrinks it beyond the common flags
 RECIPES = {
-    "celeba": ("celeba", 4, "--no-pretrained"),
+    "celeba": ("celeba", 4, "--no-pretrained --model convnet"),
     "cifar10": ("cifar10", 2, "--image-size 8 --model resnet18"),
     "cifar100": ("cifar100", 2, "--model convnet --no-small-stem"),
+    "cifar10-backgrounds": ("cifar_folders", 4, "--model convnet --no-pretrained --frozen-stages 0"),
     "digits": (None, 4, "--image-size 8"),
     "fashion-mnist": ("fashion_mnist", 10, ""),
     "folder": ("folder", 2, "--image-size 72 --model convnet"),
-    "imagenet100": ("imagenet", 3, "--no-pretrained --class-count 3"),
+    "imagenet100": ("imagenet", 3, "--no-pretrained --class-count 3 --model convnet"),
+    "imagenet100-notebook": ("imagenet", 3, "--no-pretrained --class-count 3 --model convnet"),
     "simclr-imagenet": ("imagenet", 3, ""),
     "simclr-small": ("folder", 2, ""),
     "stl10": ("stl10", 2, "--model convnet --no-small-stem"),
+    "table": ("table", 9, "--model convnet"),
     "waterbirds": ("waterbirds", 4, "--no-pretrained"),
 }
 
@@ -54,7 +59,7 @@ def test_every_recipe_trains_and_evaluates(name, wcl, request, tmp_path):
     flags = f"--image-size 16 --batch-size 4 --max-steps 2 --log-every 1 --no-download {shrink}".split()
     wcl("train", name, *data, *flags, "--out", run := tmp_path / "run")
     assert [math.isfinite(loss) for loss in losses(run)] == [True, True]
-    wcl("evaluate", run, "--probe-epochs", 2)
+    wcl("evaluate", run, "--probe-epochs", 2, "--probe-lr", 1e-5)  # two steps leave the features of any size
     results = json.loads((run / "results.json").read_text())
     assert len(results["groups"]) == groups
     assert results["worst_group_accuracy"] == min(group["accuracy"] for group in results["groups"].values())
@@ -87,7 +92,36 @@ def test_each_method_passes_its_keys_to_its_loss():
         ],
     }
     for method, values in expected.items():
-        assert list(compute_losses(Recipe(method=method, **keys), [z, b], None, ranks=1).values()) == values
+        outputs = [z, b] if method == "wcl" else [z]
+        assert list(compute_losses(Recipe(method=method, **keys), outputs, None, ranks=1).values()) == values
+
+
+@pytest.mark.parametrize("temperature", [0.5, 0.07])
+def test_the_oracle_counts_the_other_class_on_the_anchors_background_twice(temperature):
+    z = torch.randn(12, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    labels, attributes = [0, 0, 0, 1, 1, 2], [0, 0, 1, 0, 1, 1]
+    e = (torch.nn.functional.cosine_similarity(z[:, None], z, dim=-1).double() / temperature).exp()
+    expected = 0
+    for i in range(12):
+        negatives = [j for j in range(12) if j % 6 != i % 6]
+        twice = [j for j in negatives if labels[j % 6] != labels[i % 6] and attributes[j % 6] == attributes[i % 6]]
+        positive = e[i, (i + 6) % 12]
+        total = (e[i, negatives + twice].sum() - 0.1 * 10 * positive) / 0.9
+        expected += (1 + total.clamp(min=10 * math.exp(-1 / temperature)) / positive).log() / 12
+    recipe, batch = (
+        Recipe(method="oracle-weight", temperature=temperature),
+        Batch(z, *torch.tensor([labels, attributes])),
+    )
+    loss = compute_losses(recipe, [z], batch, ranks=1)["loss"]
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(each, z) for each in (loss, expected)), rtol=1e-4, atol=1e-5)
+
+
+def test_the_oracle_needs_an_attribute(wcl, folder, tmp_path):
+    error = wcl(
+        "train", "folder", "--data", folder, *TINY, "--method", "oracle-weight", "--out", tmp_path / "run", fails=True
+    )
+    assert "needs an attribute" in error
 
 
 @pytest.mark.parametrize(
@@ -118,8 +152,8 @@ def test_a_step_reads_no_value_from_the_device(keys, monkeypatch):
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *_, **__: torch.GradScaler("cpu", enabled=False))
     images = torch.empty(8, 3, 8, 8, dtype=torch.uint8, device="meta")
     step = Learner(recipe, 2, World(images.device)).step
-    result = step(augment.augment(images, recipe, cropped=False), None, (0.1, 0.1))
-    assert [loss.device.type for loss in result.values()] == ["meta", "meta"]
+    result = step(Batch(augment.augment(images, recipe, cropped=False), None, None), (0.1, 0.1))
+    assert [loss.device.type for loss in result.losses.values()] == ["meta", "meta"]
 
 
 def test_pretrained_weights_go_in_and_the_encoder_comes_out_for_plain_torchvision(wcl, waterbirds, tmp_path):
@@ -132,7 +166,7 @@ def test_pretrained_weights_go_in_and_the_encoder_comes_out_for_plain_torchvisio
     assert 0 < (model.conv1.weight - start["conv1.weight"]).abs().max() < 1e-3
 
     run, digits = RunFolder(tmp_path / "run"), read_data(load_recipe("digits")).test.sample(4)
-    network = run.networks(load_data(run.recipe(), World(CPU)), CPU)[0]["main"]
+    network = run.networks(CPU)[0]["main"]
     plain = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(digits.images / 255)
     torch.testing.assert_close(extract(network, digits, load_recipe("digits")), model(plain), rtol=1e-4, atol=1e-4)
 
@@ -160,7 +194,7 @@ def test_demo_learns_and_reports(wcl, tmp_path):
     assert f"average accuracy {results['accuracy']:.1%}" in out
     assert f"worst-group accuracy {results['worst_group_accuracy']:.1%}" in out
     assert results["accuracy"] > 0.6
-    rows = [line.split("|")[2:-1] for line in out.splitlines() if line.startswith(("| 0-4 on", "| 5-9 on"))]
+    rows = [line.split()[3:] for line in out.splitlines() if line.startswith(("0-4 on", "5-9 on"))]
     assert [[1 < float(cell) < 2 for cell in row] for row in rows] == [[True] * 4] * 4
     assert len(Image.open(tmp_path / "weights.png").getcolors(1 << 24)) > 100
 
@@ -169,7 +203,18 @@ def test_demo_steps_on_triton_match_the_reference(tmp_path):
     """On the GPU if there is one, and otherwise in the interpreter that the suite switches on."""
     pytest.importorskip("triton")
     for backend in ("triton", "reference"):
-        flags = ["--max-steps", "3", "--log-every", "1", "--backend", backend, "--out", str(tmp_path / backend)]
+        flags = [
+            "--max-steps",
+            "3",
+            "--batch-size",
+            "32",
+            "--log-every",
+            "1",
+            "--backend",
+            backend,
+            "--out",
+            str(tmp_path / backend),
+        ]
         assert entry.main(["demo", *flags]) == 0
     for key in ("loss", "biased_loss"):
         assert len(losses(tmp_path / "triton", key)) == 3
