@@ -115,6 +115,7 @@ def test_no_name_is_decoded_as_another(name, rows, tmp_path):
         (lambda text: text.replace(",val", ",dev", 1), "line 20: split is 'dev', but must be train, val or test"),
         (lambda text: text.replace(",val", ",", 1), "line 20: split is empty"),
         (lambda text: text.replace(",thé,", ",,", 1), "line 3: label is empty"),
+        (lambda text: text.replace(",mer,", ",#N/A,"), "line 5: attribute is #N/A, left by a formula that failed"),
         (lambda text: text.replace(",mer,", ",,", 1), "line 5: attribute is empty"),
         (lambda text: text.replace("thé,mer,test", "thé,mer,val"), "no test image for these groups"),
         (lambda text: text.replace("thé,mer,test", "thé,mer,val"), "'thé / mer', first on line 6"),
@@ -138,6 +139,12 @@ def test_a_misspelt_column_is_pointed_out(table, capsys):
     rewrite(table, lambda text: text.replace("attribute", "attributes"))
     read(table)
     assert "no column named attribute, and these are not read: attributes" in capsys.readouterr().err
+
+
+def test_names_that_differ_only_in_case_are_pointed_out(table, capsys):
+    rewrite(table, lambda text: text.replace("thé,mer", "Thé,mer"))
+    assert len(read(table).class_names) == 4
+    assert "count as different: 'Thé', 'thé'" in capsys.readouterr().err
 
 
 def test_a_table_and_a_folder_are_not_mistaken_for_each_other(table):

@@ -10,10 +10,12 @@ import torch
 
 from wcl_train.data.splits import SPLIT_NAMES, Data, Split
 from wcl_train.data.tables import Row, read_table
-from wcl_train.errors import UserError, some
+from wcl_train.errors import UserError, some, warn
 from wcl_train.recipe import Recipe
 from wcl_train.support.seeding import derive_seed
 from wcl_train.support.text import composed
+
+SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ def read_own_table(recipe: Recipe) -> Data:
         raise UserError(f"{table} needs two or more classes, but every label is {classes[0]!r}")
     if shared := [name for name, count in Counter(groups.values()).items() if count > 1]:
         raise UserError(f"in {table}, two groups are both called {shared[0]!r}; rename a label or an attribute")
+    for names in (classes, attributes):
+        spellings = Counter(name.casefold() for name in names)
+        if alike := [repr(name) for name in names if spellings[name.casefold()] > 1]:
+            warn(f"in {table}, these differ only in letter case, and count as different: {', '.join(alike[:10])}")
     label_index = {name: index for index, name in enumerate(classes)}
     group_index = {name: index for index, name in enumerate(groups.values())}
 
@@ -91,6 +97,9 @@ def read_entries(table: Path, *, labelled: bool) -> list[Entry]:
 
 def _entry(row: Row) -> Entry:
     cells = {column: composed(row.text(column)) for column in row.cells}
+    for column, value in cells.items():
+        if value in SPREADSHEET_ERRORS:
+            raise UserError(f"{row.path}, line {row.line}: {column} is {value}, left by a formula that failed")
     file = Path(os.path.normpath(cells["file"].replace("\\", "/"))).as_posix()
     spellings = [file, row.text("file"), unicodedata.normalize("NFD", file)]
     path = next((path for name in spellings if (path := row.path.parent / name).is_file()), row.path.parent / file)

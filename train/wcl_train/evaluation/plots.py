@@ -41,7 +41,7 @@ def plot_examples(examples: Sequence[Example], path: Path) -> None:
     side, column_width, row_height, gap = 1.1, 1.3, 1.7, 0.3
     width = sum(column_width * len(rows[0]) + gap for rows in blocks.values()) - gap
     height = row_height * len(examples)
-    with figure_file(path, width + 0.2, height + 0.4) as figure:
+    with figure_file(path, width + 0.2, height + 0.7) as figure:
         axes, start = figure.add_subplot(), (column_width - side) / 2
         for title, rows in blocks.items():
             axes.text(start, -0.08, title, fontsize=10, fontweight="bold")
@@ -54,4 +54,5 @@ def plot_examples(examples: Sequence[Example], path: Path) -> None:
                     axes.text(left + side / 2, top + side + 0.04, caption, ha="center", va="top", fontsize=7.5)
             start += column_width * len(rows[0]) + gap
         axes.set(xlim=(0, width), ylim=(height, -0.3))
+        axes.set_title("Augmented training images, as the encoders saw them", fontsize=9)
         axes.set_axis_off()

@@ -102,10 +102,10 @@ def describe(results: dict[str, Any]) -> str:
     lines = [] if results["finished"] else [f"The run is not finished; these scores are for step {results['step']}."]
     for name, scores in results["probes"].items():
         title = "Trained classifier" if name == "classifier" else f"{name.capitalize()} probe"
-        weighted = scores["train_weighted_accuracy"]
+        weighted, worst = scores["train_weighted_accuracy"], scores["worst_group"]
         by_shares = "" if weighted is None else f" ({weighted:.1%} by training shares)"
         lines.append(
             f"{title}: average accuracy {scores['accuracy']:.1%}{by_shares}, "
-            f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({scores['worst_group']})"
+            f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({worst}, {scores['groups'][worst]['count']:,} images)"
         )
     return "\n".join(lines)
