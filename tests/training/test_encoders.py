@@ -38,6 +38,7 @@ def test_a_timm_encoder_trains_and_loads_in_plain_timm(name, wcl, folder, tmp_pa
         ({"model": "timm:resnet17"}, "timm has no model 'resnet17'"),
         ({"model": "timm:resnet18.no_such_tag"}, "could not be built"),
         ({"model": "timm:test_convnext", "image_size": 4}, "could not be built for 4 px"),
+        ({"model": "timm:pit_ti_224", "image_size": 32, "pretrained": True, "frozen_stages": 1}, "none can be frozen"),
         ({"model": "timm:test_resnet", "pretrained": True, "frozen_stages": 6}, "is 6, but timm:test_resnet has 5"),
     ],
 )

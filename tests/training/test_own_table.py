@@ -89,6 +89,12 @@ def test_a_spreadsheets_copy_reads_the_same(form, table):
     assert contents(read(table)) == expected
 
 
+def test_a_linked_table_finds_the_images_beside_the_link(table, tmp_path):
+    expected = contents(read(table))
+    table.symlink_to(table.rename(tmp_path / "stored"))
+    assert contents(read(table)) == expected
+
+
 def test_files_with_decomposed_accents_are_found(table):
     expected = contents(read(table))
     for path in list(table.parent.glob("photos/*")):

@@ -46,5 +46,7 @@ def with_absolute_paths(values: Mapping[str, Any], folder: Path) -> dict[str, An
         if not isinstance(value, str) or not value:
             continue
         if name != "weights" or not (value == "torchvision" or value.startswith("hf:")):
-            result[name] = str((folder / Path(value).expanduser()).resolve())
+            path = folder / Path(value).expanduser()
+            is_table = name == "data" and path.is_file()  # if it is a link, its images lie beside the link
+            result[name] = str(path.parent.resolve() / path.name if is_table else path.resolve())
     return result

@@ -78,6 +78,8 @@ def _timm_encoder(recipe: Recipe, pretrained: bool) -> Encoder:
     classifier = tuple(f"{layer}." for layer in ([layers] if isinstance(layers, str) else layers or ()))
     if pretrained and not own_weights:
         load_pretrained(module, recipe, classifier)
+    if recipe.frozen_stages and not hasattr(module, "group_matcher"):
+        raise UserError(f"timm does not divide {name} into stages, so none can be frozen; use --frozen-stages 0")
     groups = timm.models.group_parameters(module, module.group_matcher(coarse=True)) if recipe.frozen_stages else {}
     stages = [[name for name in groups[index] if not name.startswith(classifier)] for index in sorted(groups)]
     return Encoder(module.train(), width, [stage for stage in stages if stage], settings["mean"], settings["std"])
