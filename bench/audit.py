@@ -15,7 +15,8 @@ import torch.distributed as dist
 import triton
 
 from bench.cases import CASES
-from bench.compiler import CHIPS, Kernel, Launch, compiling
+from bench.offline.compiler import CHIPS, Kernel, Launch, compiling
+from bench.tables import markdown
 from wcl_kernels import tiles
 
 WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the width is not compiled in
@@ -23,7 +24,21 @@ WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the wi
 TEMPERATURES = {"ordinary": 0.5, "low": 0.01, "learnt": 0.5}
 # "large" is the launch of a batch that takes the upper triangle. "sharded" is one rank's rectangle.
 BATCHES = ("small", "large", "sharded")
-WCL_BUDGET = (42.0, 7.5)  # instructions and MUFU per pair: sm_90, D = 128, fast, t = 0.5
+_KERNEL_COLUMNS = ("Target", "Kernel", "D", "Tile", "Registers", "Spills, B", "Shared, KiB", "Warnings")
+_PER_PAIR_COLUMNS = ("Instructions", "MUFU", "Floor")
+
+
+class Budget(NamedTuple):
+    instructions: float
+    mufu: float
+
+
+WCL_BUDGET = Budget(42.0, 7.5)  # per pair: sm_90, D = 128, fast, t = 0.5
+
+
+class Findings(NamedTuple):
+    kernels: list[dict[str, object]]
+    problems: list[str]
 
 
 class Scenario(NamedTuple):
@@ -45,13 +60,13 @@ def _second_of_two_ranks() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def launches_of(scenario: Scenario, arch: int, rows: int = 20) -> list[Launch]:
+def launches_of(scenario: Scenario, arch: int, counts: bool = True) -> list[Launch]:
     """The launches of one forward and backward pass through the public API."""
     case, sharded = CASES[scenario.case], scenario.batch == "sharded"
-    inputs = case.make(rows, scenario.width, dtype=torch.bfloat16 if scenario.precision == "fast" else torch.float32)
+    inputs = case.make(20, scenario.width, dtype=torch.bfloat16 if scenario.precision == "fast" else torch.float32)
     t = TEMPERATURES[scenario.temperature]
     with contextlib.ExitStack() as stack:
-        launches = stack.enter_context(compiling(arch))
+        launches = stack.enter_context(compiling(arch, counts))
         # A small batch stands in for the real one: sizes are run-time arguments, and only these limits select kernels.
         stack.enter_context(tiles.tuned(fast_from=(0, 0), triangle_from=0 if scenario.batch == "large" else 2**30))
         if sharded:
@@ -83,38 +98,41 @@ def per_pair(launches: Sequence[Launch]) -> tuple[float, float, float]:
     return sum(k.instructions for k in kernels), sum(k.mufu for k in kernels), sum(k.floor for k in kernels)
 
 
-def _row(kernel: Kernel, width: int) -> str:
+def _row(kernel: Kernel, width: int) -> list[object]:
     cells = [f"sm_{kernel.arch}", kernel.name, width, kernel.shape, kernel.registers, kernel.spill_bytes]
     cells += [f"{kernel.shared_bytes / 1024:.0f}", len(kernel.warnings)]
     figures = [f"{kernel.instructions:.1f}", f"{kernel.mufu:.2f}", f"{kernel.floor:.3f}"]
-    return "| " + " | ".join(map(str, cells + (figures if kernel.shape else [""] * 3))) + " |"
+    return cells + (figures if kernel.instructions else [""] * 3)
 
 
-def audit(scenarios: Sequence[Scenario], arches: Sequence[int]) -> tuple[list[dict[str, object]], list[str]]:
-    """Print a row for each distinct kernel, then WCL's totals. Returns the records and the broken rules."""
-    print(f"Triton {triton.__version__}. Figures are per pair; the floor, in multiprocessor clocks, is an estimate.\n")
-    print(
-        "| Target | Kernel | D | Tile | Registers | Spills, B | Shared, KiB | Warnings | Instructions | MUFU | Floor |"
-    )
-    print("|---" * 11 + "|")
+def audit(scenarios: Sequence[Scenario], arches: Sequence[int], counts: bool = True) -> Findings:
+    """Print a table of each target's distinct kernels, then the cases' totals and the broken rules."""
+    print(f"Triton {triton.__version__}. Figures are per pair; the floor, in multiprocessor clocks, is an estimate.")
     records: dict[str, dict[str, object]] = {}
     problems, totals = [], []
-    for arch, scenario in itertools.product(arches, scenarios):
-        launches = launches_of(scenario, arch)
-        for key, kernel in launches:
-            if key not in records:
-                records[key] = dataclasses.asdict(kernel) | {"floor": kernel.floor, "scenario": scenario._asdict()}
-                print(_row(kernel, scenario.width), flush=True)
-                where = f"sm_{arch} {kernel.name} at D = {scenario.width}"
-                problems += [f"{where}: {fault}" for fault in faults(kernel, scenario.precision)]
-        if scenario._replace(batch="small") == Scenario("wcl"):
-            instructions, mufu, floor = per_pair(launches)
-            total = f"WCL on sm_{arch}, {scenario.batch} batch: {instructions:.1f} instructions, {mufu:.2f} MUFU"
-            totals.append(f"{total}, floor {floor:.3f}")
-            if arch == 90 and (instructions > WCL_BUDGET[0] or round(mufu, 2) > WCL_BUDGET[1]):
-                problems.append(f"{total}, over the budget of {WCL_BUDGET}")
-    print("", *totals, f"{len(records)} kernels, {len(problems)} problems", *problems, sep="\n")
-    return list(records.values()), problems
+    for arch in arches:
+        rows = []
+        for scenario in scenarios:
+            launches = launches_of(scenario, arch, counts)
+            for key, kernel in launches:
+                if key not in records:
+                    records[key] = dataclasses.asdict(kernel) | {"floor": kernel.floor, "scenario": scenario._asdict()}
+                    rows.append(_row(kernel, scenario.width))
+                    where = f"sm_{arch} {kernel.name} at D = {scenario.width}"
+                    problems += [f"{where}: {fault}" for fault in faults(kernel, scenario.precision)]
+            if counts and scenario._replace(batch="small") == Scenario(scenario.case):
+                instructions, mufu, floor = per_pair(launches)
+                figures = [f"{instructions:.1f}", f"{mufu:.2f}", f"{floor:.3f}"]
+                totals.append([f"sm_{arch}", scenario.case, scenario.batch, *figures])
+                over = instructions > WCL_BUDGET.instructions or round(mufu, 2) > WCL_BUDGET.mufu
+                if (arch, scenario.case) == (90, "wcl") and over:
+                    problems.append(f"WCL in a {scenario.batch} batch takes {figures[:2]}, over {WCL_BUDGET}")
+        print("", markdown([*_KERNEL_COLUMNS, *_PER_PAIR_COLUMNS], rows), sep="\n", flush=True)
+    if totals:
+        print('\nOver all passes, at D = 128 in "fast" precision and t = 0.5:\n')
+        print(markdown(["Target", "Case", "Batch", *_PER_PAIR_COLUMNS], totals))
+    print("", f"{len(records)} kernels, {len(problems)} problems", *problems, sep="\n")
+    return Findings(list(records.values()), problems)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -130,12 +148,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.add_argument(f"--{name}", nargs="+", type=type(values[0]), choices=values, default=values)
     parser.add_argument("--width", nargs="+", type=int, default=WIDTHS, help=f"default: {WIDTHS}")
     parser.add_argument("--json", type=Path, help="also write every kernel's record here")
+    parser.add_argument("--no-counts", action="store_true", help="skip the disassembly and its figures, to save time")
     args = parser.parse_args(argv)
     product = itertools.product(args.case, args.width, args.precision, args.temperature, args.batch)
-    records, problems = audit([Scenario(*each) for each in product], args.arch)
+    found = audit([Scenario(*each) for each in product], args.arch, not args.no_counts)
     if args.json:
-        args.json.write_text(json.dumps({"kernels": records, "problems": problems}, indent=1))
-    return int(bool(problems))
+        args.json.write_text(json.dumps(found._asdict(), indent=1))
+    return int(bool(found.problems))
 
 
 if __name__ == "__main__":

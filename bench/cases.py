@@ -49,7 +49,7 @@ class Case:
         return getattr(wcl_fast, self.function)(**self.keywords(temperature) | keywords | options)
 
     def learnt_scalars(self, device: str | torch.device = "cpu") -> dict[str, Tensor]:
-        """Further inputs: the scale and the bias as tensors with gradients, for the losses in which people learn them."""
+        """Further inputs: the scale and the bias as tensors with gradients, where people learn them."""
         names = [name for name in self.options if name.startswith("logit_")]
         return {name: torch.tensor(self.options[name], device=device, requires_grad=True) for name in names}
 

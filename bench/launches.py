@@ -6,69 +6,17 @@ to each launch, on either side.
 """
 
 import argparse
-import contextlib
-import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
-from unittest import mock
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from triton.backends.compiler import GPUTarget
-from triton.compiler import CompiledKernel
-from triton.runtime import driver
 
-from bench import implementations
 from bench.cases import CASES, PLAIN
+from bench.offline.host import Step, dropped_launches, launches
 from bench.tables import markdown
-from wcl_kernels import products
-
-Step = Callable[[], object]
-
-_FREE = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "_local_scalar_dense")
-_devices = itertools.count(1000)
-
-
-class Operators(TorchDispatchMode):
-    """Records the names of the operators that run, except views."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        if name == "lift_fresh" or not func.is_view:  # the former is a copy from the host
-            self.names.append(name)
-        return func(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def dropped_launches(arch: int = 90) -> Iterator[list[str]]:
-    """Yields a list that gains the name of each Triton launch, and of each cuBLAS product."""
-    names: list[str] = []
-    target, device = GPUTarget("cuda", arch, 32), next(_devices)
-    stand_in = SimpleNamespace(
-        get_current_target=lambda: target,
-        get_current_device=lambda: device,
-        get_current_stream=lambda device=None: 0,
-        get_active_torch_device=lambda: torch.device("cpu"),
-        launcher_cls=lambda source, metadata: lambda *arguments: names.append(metadata.name),
-        utils=SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": 227 * 1024},
-            load_binary=lambda *arguments: (None, 1, 0, 0, 1024),  # with no module, there is nothing to unload
-        ),
-    )
-    load = CompiledKernel._init_handles
-    with (
-        mock.patch.object(driver, "_active", stand_in),
-        mock.patch.object(CompiledKernel, "_init_handles", lambda kernel: kernel._run or load(kernel)),
-        mock.patch.object(products, "multiply_halves", lambda *tensors: names.append("cuBLAS")),
-    ):
-        yield names
+from bench.timing import implementations
 
 
 class Setting(NamedTuple):
@@ -83,22 +31,10 @@ class Setting(NamedTuple):
         ours = implementation == "triton"
         inputs = case.make(self.batch if ours else 8, self.width if ours else 8, dtype=torch.bfloat16)
         inputs |= case.learnt_scalars()
-        loss, leaves = (
-            implementations.build(implementation, case, "cpu"),
-            [x for x in inputs.values() if x.requires_grad],
-        )
+        loss, leaves = implementations.build(implementation, case), [x for x in inputs.values() if x.requires_grad]
         if ours and self.temperature:
             return lambda: torch.autograd.grad(case(inputs, self.temperature, backend="triton"), leaves)
         return lambda: torch.autograd.grad(loss(inputs), leaves)
-
-
-def launches(step: Step, kernels: list[str]) -> list[str]:
-    """The kernels and the working PyTorch operators of one warm call, autograd's own included."""
-    step()
-    kernels.clear()
-    with Operators() as operators:
-        step()
-    return [*kernels, *(name for name in operators.names if name not in _FREE)]
 
 
 def microseconds(steps: Mapping[str, Step], rounds: int = 15, calls: int = 20) -> dict[str, float]:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import torch
 
-from bench import measure
-from bench.cases import CASES
+from bench.cases import FORMS, PLAIN
+from bench.tables import markdown
+from bench.timing import measure
+
+LOSSES = PLAIN | FORMS
 
 
 def _status_mib(field: str) -> float:
@@ -21,11 +24,11 @@ def added_mib(losses: Sequence[str], batch: int, width: int) -> tuple[float, flo
     """Peaks of tensor and of resident memory while the losses are summed and differentiated, beyond the inputs."""
 
     def step(inputs: Sequence[dict[str, torch.Tensor]]) -> None:
-        total = torch.stack([CASES[name](x) for name, x in zip(losses, inputs, strict=True)]).sum()
+        total = torch.stack([LOSSES[name](x) for name, x in zip(losses, inputs, strict=True)]).sum()
         torch.autograd.grad(total, [x for each in inputs for x in each.values() if x.requires_grad])
 
-    step([CASES[name].make(8, width) for name in losses])
-    inputs = [CASES[name].make(batch, width) for name in losses]
+    step([LOSSES[name].make(8, width) for name in losses])
+    inputs = [LOSSES[name].make(batch, width) for name in losses]
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = _status_mib("VmRSS")
     step(inputs)
@@ -39,15 +42,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[4096, 8192, 16384])
     parser.add_argument("--width", type=int, default=128)
     args = parser.parse_args(argv)
-    if unknown := {name for losses in args.losses for name in losses.split("+")} - set(CASES):
-        parser.error(f"losses are {', '.join(CASES)}, or several joined by +; got {', '.join(unknown)}")
+    if unknown := {name for losses in args.losses for name in losses.split("+")} - set(LOSSES):
+        parser.error(f"losses are {', '.join(LOSSES)}, or several joined by +; got {', '.join(unknown)}")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for the workers
-    print("| MiB of tensors (resident) |", *(f"B = {batch} |" for batch in args.batches))
-    print("|---" * (1 + len(args.batches)) + "|")
+    rows = []
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for losses in args.losses:
             figures = (pool.apply(added_mib, (losses.split("+"), batch, args.width)) for batch in args.batches)
-            print(f"| {losses} |", *(f"{tensors:.0f} ({resident:.0f}) |" for tensors, resident in figures), flush=True)
+            rows.append([losses, *(f"{tensors:.0f} ({resident:.0f})" for tensors, resident in figures)])
+    print(markdown(["MiB of tensors (resident)", *(f"B = {batch}" for batch in args.batches)], rows))
 
 
 if __name__ == "__main__":

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 import torch
 
-from bench import measure
-from bench.cases import CASES
+from bench.cases import CASES, FORMS, PLAIN
+from bench.timing import measure
 from wcl_fast.profiling import enable_nvtx, nvtx_range
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     on_gpu = measure.DEVICE == "cuda"
     parser = argparse.ArgumentParser(prog="python -m bench.profile", description=__doc__)
-    parser.add_argument("--loss", choices=list(CASES), default="wcl")
+    parser.add_argument("--loss", choices=list(PLAIN | FORMS), default="wcl")
     parser.add_argument("--batch", type=int, default=16384 if on_gpu else 512)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="bfloat16")
@@ -27,11 +27,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     workload = measure.Workload(args.loss, args.batch, args.width, args.dtype)
     inputs = workload.inputs()
+    if args.temperature and "logit_scale" in inputs:
+        inputs["logit_scale"].detach().fill_(1 / args.temperature)
 
     def step() -> torch.Tensor:
         with nvtx_range("forward"):
             loss = CASES[args.loss](inputs, args.temperature, backend=args.backend)
-        with nvtx_range("backward"):
+        # A range belongs to a thread, and autograd would otherwise launch from one of its own.
+        with nvtx_range("backward"), torch.autograd.set_multithreading_enabled(False):
             torch.autograd.grad(loss, [x for x in inputs.values() if x.requires_grad])
         return loss
 

@@ -5,14 +5,12 @@ from typing import Any
 
 import pytest
 
-from bench import measure
-from bench.measure import Record, Workload
+from bench.timing import measure
+from bench.timing.measure import Workload
 
 
 @pytest.mark.benchmark(timer=measure.clock())
-def test_throughput(
-    benchmark: Any, records: list[Record], workload: Workload, implementation: str, passes: str
-) -> None:
+def test_throughput(benchmark: Any, results: Any, workload: Workload, implementation: str, passes: str) -> None:
     def timer(step: Callable[[], object]) -> Sequence[float]:
         if benchmark.disabled:
             return [measure.time_once(step)]
@@ -22,6 +20,6 @@ def test_throughput(
     benchmark.group = f"{workload} {passes}"
     record = measure.benchmark(implementation, workload, passes, timer)
     benchmark.extra_info.update(record)
-    records.append(record)
+    results.add(record)
     if record.get("out_of_memory"):
         pytest.skip("out of memory, which the table of ratios reports")

@@ -14,7 +14,7 @@ from unittest import mock
 
 from bench import audit
 from bench.cases import CASES
-from bench.compiler import CHIPS
+from bench.offline.compiler import CHIPS
 from wcl_kernels import tiles
 from wcl_kernels.maths import Pass
 from wcl_kernels.problem import Sweep
@@ -103,7 +103,8 @@ def fit(arch: int, start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario
     for scenario in scenarios:
         while True:
             with mock.patch.object(tiles, "table", return_value=table), recording_keys() as keys:
-                kernels = {kernel.name: kernel for _, kernel in audit.launches_of(scenario, arch) if kernel.shape}
+                launches = audit.launches_of(scenario, arch, counts=False)
+            kernels = {kernel.name: kernel for _, kernel in launches if kernel.shape}
             failing = {name: found for name, k in kernels.items() if (found := audit.faults(k, scenario.precision))}
             if not failing:
                 settled |= {each[-1] for each in keys.values()}

@@ -13,6 +13,7 @@ from wcl_kernels.maths import Value
 
 abs = torch.abs
 exp = torch.exp
+exp2 = torch.exp2
 log = torch.log
 log1p = torch.log1p
 power = torch.pow
@@ -21,9 +22,9 @@ sqrt = torch.sqrt
 where = torch.where
 
 
-def exp2(x: Tensor) -> Tensor:
-    """2^x, or 0 where that is too small to count in a sum, because CPUs crawl on subnormal numbers."""
-    return torch.threshold(x, -60.0 if x.dtype == torch.float32 else -500.0, -math.inf).exp2_()
+def flushed_exp2(x: Tensor, least: float = -60.0) -> Tensor:
+    """2^x for pairs, or 0 where that is too small to count in a sum, because CPUs crawl on subnormal numbers."""
+    return torch.threshold(x, least if x.dtype == torch.float32 else 8 * least, -math.inf).exp2_()
 
 
 def softplus(x: Tensor) -> Tensor:

@@ -23,6 +23,9 @@ def exp2(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x)
 
 
+flushed_exp2 = exp2  # the hardware does that
+
+
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     return tl.log(x)

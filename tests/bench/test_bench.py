@@ -6,22 +6,18 @@ from unittest import mock
 
 import pytest
 import torch
-from wcl_fast.engine import job, tiled
+from torch._dynamo.exc import BackendCompilerFailed
 
-from bench import (
-    formulas,
-    implementations,
-    measure,
-    profile,
-    qualify,
-    qualify_plan,
-    qualify_report,
-    qualify_steps,
-    report,
-)
-from bench.cases import CASES
-from bench.measure import Workload
+from bench import profile
+from bench.cases import CASES, FORMS, RANK
+from bench.qualify import plan, steps, summary
+from bench.qualify import run as qualify
+from bench.timing import formulas, implementations, measure, report
+from bench.timing.measure import Workload
 from tests.support import DEVICE, ROOT, python
+from wcl_fast import schedule
+from wcl_fast.tiled import plan as tiled
+from wcl_fast.tiled import sweeps
 from wcl_kernels import tiles
 
 
@@ -38,24 +34,52 @@ def test_every_baseline_computes_the_same_loss(case, dtype):
 
 
 def test_a_baseline_that_computes_something_else_is_refused(monkeypatch):
-    monkeypatch.setattr("bench.formulas.nt_xent_loss", formulas.debiased_loss)
+    monkeypatch.setattr("bench.timing.formulas.nt_xent_loss", formulas.debiased_loss)
     with pytest.raises(AssertionError, match="dense computes another loss"):
         measure.benchmark("dense", Workload("nt-xent", 25), "forward", once)
 
 
-def test_running_out_of_memory_is_a_result_for_a_baseline_only():
-    timer, work = mock.Mock(side_effect=torch.OutOfMemoryError), Workload("dcl", 8)
+@pytest.mark.parametrize("while_compiling", [False, True])
+def test_running_out_of_memory_is_a_result_for_a_baseline_only(while_compiling):
+    error = torch.OutOfMemoryError()
+    timer = mock.Mock(side_effect=BackendCompilerFailed(print, error, None) if while_compiling else error)
+    work = Workload("dcl", 8)
     records = [measure.benchmark("torch", work, "forward", once), measure.benchmark("dense", work, "forward", timer)]
     assert report.ratio_table(records).endswith("| out of memory |")
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(type(timer.side_effect)):
         measure.benchmark("torch", work, "forward", timer)
+
+
+@pytest.mark.parametrize("name", [*FORMS, RANK.name])
+def test_the_forms_race_the_reference(name):
+    assert implementations.available(CASES[name], "cpu") == ["torch", "reference"]
+    assert measure.benchmark("reference", Workload(name, 24, 16), "forward+backward", once)["seconds"] > 0
+
+
+def test_a_gradient_that_is_a_tenth_off_is_refused_in_half_precision(monkeypatch):
+    def skewed(z1, z2, original=formulas.nt_xent_loss):
+        return original(1.1 * z1 - 0.1 * z1.detach(), z2)
+
+    monkeypatch.setattr(formulas, "nt_xent_loss", skewed)
+    with pytest.raises(AssertionError, match="dense computes another gradient for z1"):
+        measure.benchmark("dense", Workload("nt-xent", 26, 16, "bfloat16"), "forward+backward", once)
+
+
+def test_the_table_of_every_implementation_fits_a_terminal():
+    work = Workload("logistic-semi-hard", 131072, 768, "bfloat16")._asdict()
+    records = [
+        work | {"implementation": name, "passes": "forward", "seconds": 1.5 * n + 0.1, "peak_mib": 54321}
+        for n, name in enumerate(implementations.NAMES)
+    ]
+    table = report.ratio_table(records, 80)
+    assert max(map(len, table.splitlines())) <= 80 and all(name in table for name in implementations.NAMES)
 
 
 def test_pytest_bench(tmp_path):
     options = ["--losses=wcl", "--batches=16,32", "--widths=8", "--dtypes=float32", "--implementations=torch,dense"]
     files = [f"--report-json={tmp_path / 'new/bench.json'}", f"--report-plot={tmp_path / 'bench.png'}"]
     output = python("-m", "pytest", "bench", "--passes=forward+backward", *options, *files)
-    assert "| wcl B=32 D=8 float32 | forward+backward |" in output and "TFLOP/s" in output
+    assert "| wcl  | 32  |" in output and "TFLOP/s" in output and max(map(len, output.splitlines()[-20:-3])) <= 80
     assert len(json.loads((tmp_path / "new/bench.json").read_text())["records"]) == 4
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
@@ -70,37 +94,38 @@ def test_the_whole_qualification_at_tiny_sizes(tmp_path):
     out = tmp_path / "out"
     assert qualify.main(["--tiny", "--out", str(out)]) == 0, (out / "summary.md").read_text()
     assert len(list(out.iterdir())) == 7
-    checked = qualify_report.read(out, "parity")
-    assert {record["arguments"]["case"] for record in checked} == set(CASES)
+    checked = summary.read(out, "parity")
+    assert {record["arguments"].get("case") for record in checked} == {None, *CASES} - {RANK.name}
     for name in ("parity", "benchmarks", "sweep"):
-        assert (records := qualify_report.read(out, name)) and all("result" in record for record in records)
+        assert (records := summary.read(out, name)) and all("result" in record for record in records)
     assert set(tiles.read_table((out / "tiles.json").read_text(), "")["sm_90"]) >= tiles.GENERAL_KEYS
     with pytest.raises(SystemExit):  # results are never overwritten
         qualify.main(["--tiny", "--out", str(out)])
 
 
 def test_the_full_plan_calls_its_steps_correctly():
-    steps = mock.create_autospec(qualify_steps)
-    for stage in qualify_plan.stages(tiny=False):
+    mocked = mock.create_autospec(steps)
+    for stage in plan.stages(tiny=False):
         for name, arguments in (task for group in stage.groups for task in group):
-            getattr(steps, name)(**json.loads(json.dumps(arguments)))
-    assert all(CASES[call.kwargs["case"]].pairs(call.kwargs["batch"]) > 2**31 for call in steps.large_batch.mock_calls)
-    assert steps.large_batch.call_count == 2
+            getattr(mocked, name)(**json.loads(json.dumps(arguments)))
+    assert all(CASES[call.kwargs["case"]].pairs(call.kwargs["batch"]) > 2**31 for call in mocked.large_batch.mock_calls)
+    assert mocked.large_batch.call_count == 2
+    mocked.longest_chain.assert_called_once_with(tiles.tuning.chain)
 
 
 def test_the_real_accuracy_checks_can_be_passed_and_can_be_failed(monkeypatch):
     """The torch back end stands in for the kernels, at the real sizes. Without its backward sweep it must fail."""
-    checks = [task[1] for task in qualify_plan.stages(tiny=False)[0].groups[2] if task[0] == "accuracy"]
-    monkeypatch.setattr(job, "_backend", lambda name: tiled)
+    checks = [task[1] for task in plan.stages(tiny=False)[0].groups[3] if task[0] == "accuracy"]
+    monkeypatch.setattr(schedule, "backend_module", lambda name: tiled)
     for arguments in checks[0], checks[3]:
-        qualify_steps.accuracy(**arguments)
-        idle = mock.patch.object(tiled, "pull", lambda sweep, both: [0 * sweep.rows.main[None]])
+        steps.accuracy(**arguments)
+        idle = mock.patch.object(sweeps, "pull_area")
         with idle, pytest.raises(AssertionError, match="exceeds"):
-            qualify_steps.accuracy(**arguments)
+            steps.accuracy(**arguments)
 
 
 def test_the_qualification_starts_from_a_bare_checkout():
-    script = "import bench.qualify, wcl_kernels; print(wcl_kernels.__file__)"
+    script = "import bench.qualify.run, wcl_kernels; print(wcl_kernels.__file__)"
     assert python("-c", script, PYTHONPATH="").startswith(str(ROOT))
 
 
@@ -113,8 +138,8 @@ def test_a_failing_or_crashing_task_loses_no_other(tmp_path):
             qualify.run_group(tasks, str(tmp_path / "parity.jsonl"), tmp_path / "log.txt", time.monotonic() + 500) == 0
         )
     assert "the worker died" in note_crash.call_args.kwargs["error"]
-    assert ["result" in record for record in qualify_report.read(tmp_path, "parity")] == [False, True, True]
-    assert len(qualify_report.write(tmp_path, [], tiny=True)) == 1
+    assert ["result" in record for record in summary.read(tmp_path, "parity")] == [False, True, True]
+    assert len(summary.write(tmp_path, [], tiny=True)) == 1
     assert qualify.run_group([good], "unused", tmp_path / "log.txt", time.monotonic() + 0.01) == 1
 
 
@@ -124,7 +149,7 @@ def test_the_sweep_keeps_only_clear_winners():
         return {"arguments": {"candidate": candidate}, "result": result}
 
     records = [trial(-1, "a", 128, 1), trial(0, "a", 64, 0.9), trial(-1, "b", 128, 1), trial(0, "b", 64, 0.99)]
-    assert qualify_report.winners([*records, trial(0, "c", 64, 0.1)]) == {"sm_90": {"a": (64, 64, 0, 8, 2)}}
+    assert summary.winners([*records, trial(0, "c", 64, 0.1)]) == {"sm_90": {"a": (64, 64, 0, 8, 2)}}
 
 
 def test_the_cuda_only_helpers_against_pytorchs_signatures():
@@ -133,5 +158,5 @@ def test_the_cuda_only_helpers_against_pytorchs_signatures():
         cuda["Event"].return_value.elapsed_time.return_value = 250.0
         clock = measure.DeviceClock()
         assert [clock(), clock()] == [0.25, 0.5]
-        assert qualify_steps._captured(lambda: [torch.ones(())])() == [1]
+        assert measure.captured(lambda: {"loss": torch.ones(())})() == {"loss": 1}
         cuda["CUDAGraph"].return_value.replay.assert_called_once()

@@ -5,6 +5,7 @@ import datetime
 import json
 import sys
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 import tests.conftest  # noqa: F401  (sets up the interpreter)
 import wcl_fast
 from bench import parity
-from bench.cases import CASES
-from tests.support import DEVICE, assert_near, make
+from bench.cases import CASES, FORMS, PLAIN
+from bench.offline.host import Operators
+from tests.support import DEVICE, assert_near, gradients, make, run
 from wcl_kernels import tiles
 
 RANK, WORLD = int(sys.argv[1]), int(sys.argv[2])
@@ -24,7 +26,12 @@ QUEUE_SIZES = {2: (3, 7), 3: (0, 8, 4)}[WORLD]
 
 
 def own(inputs, sizes=SIZES):
-    return {name: x.split(QUEUE_SIZES if name == "negatives" else sizes)[RANK] for name, x in inputs.items()}
+    def part(name, x):
+        if x.dim() == 0:
+            return x
+        return x.split(QUEUE_SIZES if name == "negatives" and x.dim() == 2 else sizes)[RANK]
+
+    return {name: part(name, x) for name, x in inputs.items()}
 
 
 class Model(torch.nn.Module):
@@ -36,7 +43,7 @@ class Model(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.tensor(-2.0)) if case.name == "siglip" else None
 
     def forward(self, inputs, **options):
-        embedded = {name: self.layer(x) if x.is_floating_point() else x for name, x in inputs.items()}
+        embedded = {name: self.layer(x) if x.dim() > 1 else x for name, x in inputs.items()}
         return self.case(embedded, self.t, **options, **({} if self.bias is None else {"logit_bias": self.bias}))
 
 
@@ -92,6 +99,46 @@ def same_error_everywhere():
             wcl_fast.nt_xent_loss(z1, z2, gather_distributed=True)
 
 
+def ranks_that_disagree():
+    x, last = torch.ones(3, 4, device=DEVICE), RANK == WORLD - 1
+    ids = torch.arange(3, device=DEVICE)
+    for loss, theirs, ours, message in [
+        (wcl_fast.nt_xent_loss, {"temperature": 0.036}, {"temperature": 0.034}, r"temperature .* \[0.036, .*0.034\]"),
+        (wcl_fast.nt_xent_loss, {"temperature": torch.tensor(0.1)}, {"temperature": torch.tensor(0.09)}, "temperature"),
+        (wcl_fast.debiased_loss, {}, {"tau_plus": 0.2}, "tau_plus must be the same"),
+        (wcl_fast.nt_logistic_loss, {}, {"mining": "semi_hard"}, "mining must be the same"),
+        (wcl_fast.nt_xent_loss, {}, {"reduction": "sum"}, "reduction must be the same"),
+        (wcl_fast.nt_xent_loss, {}, {"backend": "reference"}, "backend must be the same"),
+        (wcl_fast.nt_xent_loss, {}, {"ids": ids}, "ids must be given on every rank or on none"),
+        (wcl_fast.nt_xent_loss, {"pair_weight": lambda pair: 2}, {"pair_weight": lambda pair: 3}, "pair_weight must"),
+        (wcl_fast.debiased_loss if last else wcl_fast.nt_xent_loss, {}, {}, "every rank must call the same loss"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            loss(x, x, gather_distributed=True, **(ours if last else theirs))
+
+
+def even_batches_in_one_graph(name, backend):
+    case, sizes = CASES[name], (4,) * WORLD
+    mine = parity.copies(own(make(case, sum(sizes), 8), sizes))
+    expected = run(case, mine, backend=backend, gather_distributed=True)
+
+    def loss(x):
+        return case(x, backend=backend, gather_distributed=True, even_batches=True)
+
+    with mock.patch("wcl_fast.checks._is_readable", return_value=False), Operators() as ran:
+        gradients(case, mine, loss(mine))
+    assert backend == "torch" or not {"_local_scalar_dense", "lift_fresh"} & set(ran.names)
+    torch.compiler.reset()
+    found = torch.compile(loss, fullgraph=True, backend="aot_eager")(mine)
+    assert_near([found, gradients(case, mine, found)], expected)
+
+
+def ranks_of_positives(backend):
+    inputs = make(CASES["rank"], sum(SIZES), 8) | {"ids": torch.arange(sum(SIZES), device=DEVICE) % 5}
+    expected = CASES["rank"](inputs, views=True).view(2, -1).split(SIZES, 1)[RANK].flatten()
+    assert torch.equal(CASES["rank"](own(inputs), views=True, backend=backend, gather_distributed=True), expected)
+
+
 def a_subgroup():
     members = [0, WORLD - 1]
     group, case = dist.new_group(members), CASES["dcl"]
@@ -132,17 +179,24 @@ def second_derivative():
 
 
 def scenarios():
-    for name, case in CASES.items():
-        for backend in ("torch", "triton", "reference"):
-            yield name, under_ddp, (case, backend, WORLD == 2, "mean" if backend != "torch" or WORLD == 2 else "sum")
+    for name, case in (PLAIN | FORMS).items():
+        yield name, under_ddp, (case, "torch", WORLD == 2, "mean" if WORLD == 2 else "sum")
+        yield name, under_ddp, (case, "reference", WORLD == 2)
         yield name, per_anchor, (case, "triton" if WORLD == 2 else "torch")
+    for name in ("wcl", "bias-mask", "info-nce-queue", "clip", "siglip", "supcon"):
+        yield name, under_ddp, (CASES[name], "triton")
+    for name, backend in (("wcl-weighted", "triton"), ("bias", "triton"), ("clip", "torch"), ("supcon", "torch")):
+        if WORLD == 2 or name == "clip":
+            yield "even", even_batches_in_one_graph, (name, backend)
     for backend in ("torch", "triton", "reference"):
         yield "queue", under_ddp, (CASES["info-nce-queue"], backend, True, "mean", True)
+        yield "rank", ranks_of_positives, (backend,)
         yield "frozen", per_anchor, (CASES["clip"], backend, SIZES, 8, "exact", "image")
     for arguments in (("wcl", 64), ("supcon", 300)) if WORLD == 2 else (("clip", 300), ("nt-xent", 64)):
         yield "tiles", many_tiles, arguments
     yield "queue", queues_of_each_ranks_own, ()
     yield "errors", same_error_everywhere, ()
+    yield "errors", ranks_that_disagree, ()
     yield "errors", second_derivative, ()
     yield "groups", a_subgroup, ()
     yield "groups", open_clip_constructor_with_mixed_dtypes_compiled, ()

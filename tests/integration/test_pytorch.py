@@ -9,14 +9,13 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
-from wcl_fast.engine import ops
 
 import wcl_fast
 from bench import parity
-from bench.cases import CASES
-from bench.launches import Operators
+from bench.cases import CASES, FORMS, PLAIN
+from bench.offline.host import Operators
 from tests.support import DEVICE, assert_near, gradients, make, run
-from wcl_fast import options, profiling
+from wcl_fast import operators, options, profiling
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +23,14 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def test_compile_in_one_graph_with_changing_batches(case):
-    # Compiled code calls the same operators on both back ends, so each case tries one of them.
-    backend = ("triton", "torch")[list(CASES).index(case.name) % 2]
+ON_TRITON = ("wcl", "bias", "triplet-semi-hard", "siglip", "supcon", "wcl-weighted", "info-nce-guided")
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "torch") for name in PLAIN | FORMS), *((name, "triton") for name in ON_TRITON)]
+)
+def test_compile_in_one_graph_with_changing_batches(name, backend):
+    case = CASES[name]
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(lambda x: case(x, backend=backend), fullgraph=True, backend=counter)
     for batch in (6, 9, 4):
@@ -88,11 +92,20 @@ def test_a_compiled_temperature_that_is_not_positive_gives_nan():
     assert compiled(make(case, 4, 8), torch.tensor(-0.5)).isnan()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("bias", "dcl", "triplet-semi"))])
-def test_opcheck(name):
-    case, index = CASES[name], list(CASES).index(name)
-    t = torch.tensor(0.3, device=DEVICE, requires_grad=True) if index % 3 == 1 else None
-    calls = []
+@pytest.mark.parametrize(
+    ("name", "backend", "learnt", "reduction"),
+    [
+        ("wcl", "triton", False, "mean"),
+        ("wcl-weighted", "torch", True, "none"),
+        ("hcl-schedule", "torch", False, "sum"),
+        ("logistic-semi-hard", "torch", False, "mean"),
+        ("info-nce-queue", "torch", True, "mean"),
+        ("clip", "triton", True, "none"),
+    ],
+)
+def test_opcheck(name, backend, learnt, reduction):
+    case, calls = CASES[name], []
+    t = torch.tensor(0.3, device=DEVICE, requires_grad=True) if learnt else None
 
     def spy(op):
         def record(*arguments):
@@ -105,8 +118,12 @@ def test_opcheck(name):
 
         return record
 
-    with mock.patch.multiple(ops, **{op: spy(getattr(ops, op)) for op in ("forward_op", "backward_op", "take_rows")}):
-        run(case, make(case, 5, 8), t, backend=("triton", "torch")[index % 2])
+    with (
+        mock.patch("wcl_fast.autograd.is_traced", return_value=True),
+        mock.patch("wcl_fast.losses.mined.take_rows", spy(operators.take_rows)),
+        mock.patch.multiple(operators, forward_op=spy(operators.forward_op), backward_op=spy(operators.backward_op)),
+    ):
+        case(make(case, 5, 8), t, backend=backend, reduction=reduction).sum().backward()
     assert calls
     for op, arguments in calls:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
@@ -147,20 +164,23 @@ def test_activation_checkpointing(case, backend, reentrant):
     assert_near([found], run(case, inputs, backend=backend)[1:], 1e-6)
 
 
-def test_nothing_waits_for_the_device_or_has_a_size_that_depends_on_data(case, backend):
-    """Either would prevent CUDA-graph capture. Only a temperature on the CPU is read, by its check."""
+def test_the_kernels_never_wait_for_the_device_or_have_a_size_that_depends_on_data(any_case):
+    """Either would prevent CUDA-graph capture. Only tensors on the CPU are read, by their checks."""
     t = torch.tensor(0.3, device=DEVICE, requires_grad=True)
-    inputs = make(case, 6, 8)
-    with mock.patch("wcl_fast.checks.scalar", lambda name, value, positive: value), Operators() as operators:
-        run(case, inputs, t, backend=backend)
+    inputs = make(any_case, 6, 8)
+    with mock.patch("wcl_fast.checks._is_readable", return_value=False), Operators() as ran:
+        run(any_case, inputs, t, backend="triton")
     blocking = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh", "bincount"}
-    assert len(operators.names) > 10 and not blocking & set(operators.names)
+    assert ran.names and not blocking & set(ran.names)
 
 
-def test_shapes_on_the_meta_device(case):
-    inputs = {name: x.to("meta") for name, x in make(case, 6, 8).items()}
-    t = torch.empty((), device="meta")  # any attempt to read its value would raise
-    assert case(inputs, t, reduction="none").shape == (6 * case.anchors_per_row,)
+def test_the_torch_back_end_reads_no_value_off_the_cpu(any_case):
+    """On the meta device, any attempt would raise."""
+    made = make(any_case, 6, 8)
+    inputs = {name: x.detach().to("meta").requires_grad_(x.requires_grad) for name, x in made.items()}
+    t = torch.empty((), device="meta", requires_grad=True)
+    assert any_case(inputs, t, reduction="none").shape == (6 * any_case.anchors_per_row,)
+    assert run(any_case, inputs, t)[1].numel() == sum(made[name].numel() for name in any_case.trained)
 
 
 def test_modules_match_their_functions_pickle_copy_and_print(case):
@@ -183,6 +203,33 @@ def test_a_module_learns_and_saves_its_temperature():
     assert module.temperature == twin.temperature and "temperature=Parameter(0." in repr(twin)
 
 
+def test_modules_take_per_batch_tensors_in_forward():
+    for name in ("wcl-weighted", "bias-mask", "clip-same-id"):
+        case = CASES[name]
+        inputs, options = make(case, 6, 8), dict(case.options)
+        scale = [options.pop("logit_scale")] if "logit_scale" in options else []
+        per_batch = {key: inputs[key] for key in case.per_batch}
+        module = getattr(wcl_fast, case.module)(**options)
+        assert module(*(inputs[key] for key in case.inputs), *scale, **per_batch) == case(inputs)
+
+
+def test_without_a_c_compiler_the_automatic_back_end_warns_and_uses_torch(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr("wcl_kernels.runtime.current_device", mock.Mock(side_effect=RuntimeError("no compiler")))
+    with pytest.warns(UserWarning, match="slower torch back end: .*C compiler and Python.h"):
+        assert options._automatic_backend.__wrapped__(torch.device("cuda", 0)) == "torch"
+
+
+def test_cublas_sums_in_float32_whatever_the_user_allowed(monkeypatch):
+    settings, seen = torch.backends.cuda.matmul, []
+    monkeypatch.setattr(
+        "wcl_kernels.products.multiply_halves", lambda *_: seen.append(settings.allow_fp16_accumulation)
+    )
+    monkeypatch.setattr(settings, "allow_fp16_accumulation", True)
+    run(CASES["clip"], make(CASES["clip"], 4, 300), backend="triton")
+    assert seen and not any(seen) and settings.allow_fp16_accumulation
+
+
 def test_automatic_precision():
     single, half = torch.ones(1, 1), torch.ones(1, 1, dtype=torch.bfloat16)
     assert options.is_exact("auto", [single]) and options.is_exact("auto", [single, half])
@@ -201,13 +248,13 @@ def test_exact_stays_exact_when_pytorch_may_round_products(backend, setting):
         torch.set_float32_matmul_precision("highest")
 
 
-def test_nvtx_ranges_name_each_pass_and_are_not_made_when_off(monkeypatch):
+def test_nvtx_ranges_name_each_pass_and_are_not_made_when_off(backend, monkeypatch):
     nvtx = mock.MagicMock()
     monkeypatch.setitem(sys.modules, "nvtx", nvtx)
     inputs = make(CASES["wcl"], 4, 8)
-    run(CASES["wcl"], inputs)
+    run(CASES["wcl"], inputs, backend=backend)
     assert not nvtx.annotate.called
     monkeypatch.setattr(profiling, "_enabled", True)
-    run(CASES["wcl"], inputs)
-    passes = ["forward similarity_norms", "forward similarity_weighted", "prepare", "backward similarity_weighted"]
+    run(CASES["wcl"], inputs, backend=backend)
+    passes = ["forward similarity_norms", "forward similarity_weighted", "rows", "backward similarity_weighted"]
     assert [call.args[0] for call in nvtx.annotate.call_args_list] == ["prepare", *passes, "finish"]

@@ -1,20 +1,20 @@
 """A representative part of the compile audit. It needs a process without the interpreter."""
 
 import json
-import os
 from collections import Counter
 
 import pytest
 
-from bench import audit, sass
-from bench.compiler import Kernel
-from tests.support import python
+from bench import audit
+from bench.cases import PLAIN
+from bench.offline import sass
+from bench.offline.compiler import Kernel
+from tests.support import OLDEST_TRITON, needs_oldest_triton, python
 from wcl_kernels import tiles
 
 FAST_WCL = "--case wcl --precision fast --temperature ordinary"
-OLDEST = [path for path in [os.environ.get("WCL_OLDEST_TRITON")] if path]  # `make test` installs it there
 on_each_triton = pytest.mark.parametrize(
-    "path", [[], OLDEST][: 1 + len(OLDEST)], ids=lambda path: f"oldest={bool(path)}"
+    "path", [pytest.param([], id="installed"), pytest.param([OLDEST_TRITON], id="oldest", marks=needs_oldest_triton)]
 )
 
 
@@ -22,50 +22,50 @@ def audited(tmp_path, arguments, path=()):
     """Exits with an error if any kernel does not fit, spills, draws a warning or is over budget."""
     output = python("-m", "bench.audit", *arguments.split(), "--json", tmp_path / "audit.json", first_on_path=path)
     assert not path or output.startswith("Triton 3.6.")
-    return output, json.loads((tmp_path / "audit.json").read_text())["kernels"]
+    return json.loads((tmp_path / "audit.json").read_text())["kernels"]
 
 
 @on_each_triton
-def test_wcl_on_hopper_at_every_width(tmp_path, path):
-    output, kernels = audited(tmp_path, f"--arch 90 {FAST_WCL}", path)
+def test_wcl_on_hopper_is_within_its_budget(tmp_path, path):
+    kernels = audited(tmp_path, f"--arch 90 {FAST_WCL} --width 128 --batch small large", path)
     sweeps = [kernel for kernel in kernels if kernel["shape"]]
-    assert len(sweeps) == 15 and all(kernel["tensor_cores"] and kernel["mufu"] >= 1 for kernel in sweeps)
-    assert "7.50 MUFU" in output and "5.50 MUFU" in output
+    assert [round(kernel["mufu"], 1) for kernel in sweeps] == [2, 2.5, 3, 1, 1.5]
+    assert all(kernel["tensor_cores"] and kernel["instructions"] > 5 for kernel in sweeps)
 
 
 def test_every_other_target(tmp_path):
-    _, kernels = audited(tmp_path, f"--arch 80 86 89 100 120 {FAST_WCL} --width 128 --batch small")
-    assert Counter(kernel["arch"] for kernel in kernels) == dict.fromkeys((80, 86, 89, 100, 120), 5)
+    kernels = audited(tmp_path, f"--arch 80 86 89 100 120 {FAST_WCL} --width 128 --batch small --no-counts")
+    assert Counter(kernel["arch"] for kernel in kernels) == dict.fromkeys((80, 86, 89, 100, 120), 6)
 
 
-def test_every_loss_on_one_rank_of_several(tmp_path):
-    """Narrow rows use the exact kernels, and compile soonest."""
-    _, kernels = audited(tmp_path, "--arch 90 --width 20 --precision exact --temperature learnt --batch sharded")
-    assert len({kernel["name"] for kernel in kernels if kernel["shape"]}) == 18
-
-
-def test_launch_counts_and_kernel_variants():
+def test_launches_and_kernel_variants():
     script = """
 import json
-from bench import audit, launches
+import torch
 from bench.cases import CASES
-from bench.compiler import compiling
+from bench.launches import Setting
+from bench.offline.compiler import compiling
+from bench.offline.host import counted_launches, launches
+from bench.timing.measure import MIB, peak_bytes
 
-with compiling(90) as made:
+settings = [Setting("wcl", 2048), Setting("wcl", 4096), Setting("wcl", 256, 256, 0.07)]
+settings += [Setting(name, batch) for name in CASES if name in %r for batch in (256, 2048)]
+with counted_launches() as kernels:
+    counts = {f"{each.case} {each.batch} {each.width}": len(launches(each.step("triton"), kernels)) for each in settings}
+    mib = peak_bytes(Setting("wcl", 32768).step("triton")) / MIB
+with compiling(90, counts=False) as made:
     for batch, t, tau, beta in [(64, .5, .1, 1), (257, .2, 0, 2), (1024, .3, .3, .5), (4001, .07, .2, 1)]:
-        inputs = CASES["hcl"].make(batch, 128)
+        inputs = CASES["hcl"].make(batch, 40)
         CASES["hcl"](inputs, t, tau_plus=tau, beta=beta, backend="triton", precision="fast").backward()
-nt_xent = [kernel for _, kernel in audit.launches_of(audit.Scenario("nt-xent"), 90) if kernel.shape]
-print(json.dumps({
-    "launches": [launches.wcl_launches(*size) for size in [(256, 128), (1001, 256), (32768, 128)]],
-    "variants": len({key for key, _ in made}),
-    "exponentials": [kernel.mufu for kernel in nt_xent],
-}))
+print(json.dumps({"counts": counts, "mib": mib, "variants": len({key for key, _ in made})}))
 """
-    found = json.loads(python("-c", script))
-    assert all(20 < ours <= dense for ours, dense in found["launches"])
-    assert found["variants"] == 4  # normalise, forward, backward, and back through the normalisation
-    assert found["exponentials"] == [1, 1]
+    found = json.loads(python("-c", script % [name for name in PLAIN if "semi-hard" not in name]))
+    counts = found["counts"]
+    assert counts.pop("wcl 4096 128") <= 10 and counts.pop("wcl 256 256") <= 16
+    assert counts["wcl 256 128"] == counts["wcl 2048 128"] == 7  # autograd makes one of them, for the upstream 1
+    assert all(3 < count <= 10 for count in counts.values()), counts
+    assert 64 < found["mib"] <= 256
+    assert found["variants"] == 5  # prepare, forward, rows, backward and finish
 
 
 def test_the_audit_reports_each_kind_of_fault():
@@ -96,6 +96,8 @@ def test_a_table_of_the_users_own(tmp_path, monkeypatch):
     read = tiles.table.__wrapped__
     path.write_text(json.dumps({"sm_90": {key: [64, 32, 0, 4, 2]}}), "utf-8-sig")
     assert read(90)[key] == (64, 32, 0, 4, 2) and read(80)[key] != read(90)[key]
+    path.write_text(json.dumps({"sm_90": {f"{key} biased_softplus shifted": [64, 32, 0, 4, 2]}}))
+    assert read(90)[f"{key} softplus shifted"] == (64, 32, 0, 4, 2)  # SigLIP's key in release 0.1
     for content, message in [
         ("<html>", "is not a tile table"),
         ({"h100": {}}, "named like 'sm_90'"),

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from bench import measure
 from bench.cases import CASES
+from bench.timing import measure
 from tests.support import make, run
 
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import wcl_fast
-from bench import measure
 from bench.cases import CASES
+from bench.timing import measure
 from tests.support import assert_near, make
 
 

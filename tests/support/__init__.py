@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from bench.cases import PLAIN
@@ -12,6 +13,8 @@ from bench.cases import PLAIN
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WITH_TEMPERATURE = [name for name, case in PLAIN.items() if case.scale]
+OLDEST_TRITON = os.environ.get("WCL_OLDEST_TRITON", "")
+needs_oldest_triton = pytest.mark.skipif(not OLDEST_TRITON, reason="`make test` installs Triton 3.6 for this test")
 
 
 def make(case, batch, width, **options):

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from bench.interpreter import allow_runtime_loop_bounds
+from bench.offline.interpreter import allow_runtime_loop_bounds
 from wcl_kernels import tiles
 
 Builder = interpreter.InterpreterBuilder

@@ -173,9 +173,10 @@ class Tile:
                 used = work.record(Peaks, problem.stats_rows.peaks, anchors, dim)
             if "e" in reads:
                 fields["exponent"] = dots - used.main
-                fields["e"] = op.exp2(fields["exponent"])
+                # Where a positive can be the peak, negatives far below it make up the whole of a tiny loss.
+                fields["e"] = op.flushed_exp2(fields["exponent"], -100.0 if loss.by_id else -60.0)
             if "guide_e" in reads:
-                fields["guide_e"] = op.exp2(guide_dots - used.guide)
+                fields["guide_e"] = op.flushed_exp2(guide_dots - used.guide)
         if "cos" in reads:
             fields["cos"] = self._cosines(dots)
         if "guide_cos" in reads:

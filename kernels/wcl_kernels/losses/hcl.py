@@ -20,7 +20,7 @@ class Tilted(NamedTuple):
 
 
 def tilted(pair: Pair) -> Tilted:
-    gentle = op.exp2(pair.exponent * op.maximum(pair.options.beta, LEAST_BETA))
+    gentle = op.flushed_exp2(pair.exponent * op.maximum(pair.options.beta, LEAST_BETA))
     return Tilted(steep=gentle * pair.e, gentle=gentle)
 
 

@@ -27,7 +27,7 @@ def softplus(pair: Pair) -> Logistic:
 def mean_of_pairs(sums: Logistic, anchor: Anchor) -> Outcome:
     share = 1 / nonzero(anchor.candidates)
     loss = op.softplus(-anchor.positive) + sums.loss * share
-    slope = op.where(sums.sigmoid > 0, share, 0.0)
+    slope = op.number(sums.sigmoid > 0, loss) * share
     return Outcome(loss=loss, slopes=Slope(slope), by_positive=-op.sigmoid(-anchor.positive))
 
 

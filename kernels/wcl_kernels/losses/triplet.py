@@ -26,7 +26,7 @@ def hinge(pair: Pair) -> Hinge:
 
 
 def mean_excess(sums: Hinge, anchor: Anchor) -> Outcome:
-    share = op.where(sums.active > 0, 1 / nonzero(anchor.candidates), 0.0)
+    share = op.sign(sums.active) / nonzero(anchor.candidates)
     return Outcome(loss=sums.excess * share, slopes=Slope(share), by_positive=-sums.active * share)
 
 

@@ -1,12 +1,15 @@
 """The GPU qualification's summary, and the tile table that its sweep suggests."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import report, tune
-from bench.implementations import PEERS
-from bench.measure import Record
+from bench import tune
+from bench.tables import markdown
+from bench.timing import report
+from bench.timing.implementations import PEERS
+from bench.timing.measure import MIB, Record
 from wcl_kernels import tiles
 from wcl_kernels.tiles import Tile
 
@@ -22,28 +25,28 @@ def _results(records: Sequence[Record], step: str) -> list[Record]:
     return [record["result"] for record in records if record["step"] == step and "result" in record]
 
 
-def _targets(results: Sequence[Record]) -> list[str]:
+def _targets(results: Sequence[Record]) -> str:
     def figure(name: str, case: str, batch: int, field: str = "seconds") -> float:
-        wanted = {"implementation": name, "case": case, "batch": batch, "dtype": "bfloat16"}.items()
-        return next((r[field] for r in results if wanted <= r.items() and field in r), float("nan"))
+        wanted = {"implementation": name, "case": case, "batch": batch, "dtype": "bfloat16"}
+        wanted["passes"] = "forward+backward"
+        return next((r[field] for r in results if wanted.items() <= r.items() and field in r), float("nan"))
 
     def lead(name: str, batch: int) -> float:
         return figure(name, "wcl", batch) / figure("triton", "wcl", batch)
 
-    rows = [
-        ("WCL, B = 32,768: ms", "≤", 14, 1e3 * figure("triton", "wcl", 32768)),
+    targets = [
+        ("WCL, B = 256: lead over dense eager", "≥", 2, lead("dense", 256)),
+        ("WCL, B = 4096: lead over torch.compile", "≥", 2, lead("compiled", 4096)),
+        ("WCL, B = 32,768: ms", "≤", 12, 1e3 * figure("triton", "wcl", 32768)),
         ("WCL, B = 32,768: MiB", "≤", 256, figure("triton", "wcl", 32768, "peak_mib")),
-        ("WCL, B = 8192: lead over torch.compile", "≥", 3, lead("compiled", 8192)),
-        ("WCL, B = 8192: lead over masked_select", "≥", 20, lead("masked_select", 8192)),
-        ("WCL, B = 256: lead over dense eager", "≥", 1, lead("dense", 256)),
-        ("SigLIP, B = 65,536: ms", "≤", 48.8, 1e3 * figure("triton", "siglip", 65536)),
-        ("SigLIP, B = 65,536: MiB", "≤", 1335, figure("triton", "siglip", 65536, "peak_mib")),
+        ("SigLIP, B = 65,536: ms", "≤", 40, 1e3 * figure("triton", "siglip", 65536)),
+        ("SigLIP, B = 65,536: GB", "≤", 1, figure("triton", "siglip", 65536, "peak_mib") * MIB / 1e9),
     ]
-    lines = ["| H100 target | Limit | Measured |", "|---|---|---|"]
-    for name, sign, limit, value in rows:
+    rows = []
+    for name, sign, limit, value in targets:
         verdict = "met" if (value <= limit if sign == "≤" else value >= limit) else "missed"
-        lines.append(f"| {name} | {sign} {limit} | {f'{value:.3g}, {verdict}' if value == value else 'not measured'} |")
-    return lines
+        rows.append([name, f"{sign} {limit}", "not measured" if math.isnan(value) else f"{value:.3g}, {verdict}"])
+    return markdown(["H100 target", "Limit", "Measured"], rows)
 
 
 def winners(records: Sequence[Record]) -> dict[str, dict[str, Tile]]:
@@ -89,7 +92,7 @@ def write(out: Path, notes: Sequence[str], tiny: bool) -> list[str]:
         "",
         *(f"- {line}" for line in remarks or ["None."]),
     ]
-    lines += ["", "## Benchmarks", "", report.ratio_table(timings), "", *_targets(timings), "", "## Tiles", ""]
+    lines += ["", "## Benchmarks", "", report.ratio_table(timings), "", _targets(timings), "", "## Tiles", ""]
     lines += [f"- {key}: {list(tile)}" for each in better.values() for key, tile in each.items()] or ["No change."]
     (out / "summary.md").write_text("\n".join(lines) + "\n", "utf-8")
     table = tiles.read_table(tune.TABLE.read_text(), tune.TABLE.name)

@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bench import measure, parity, tune
-from bench.cases import CASES
-from bench.measure import DEVICE, Record, Workload
+from bench import parity, tune
+from bench.cases import CASES, RANK
+from bench.timing import measure
+from bench.timing.measure import DEVICE, Outputs, Record, Workload
 from wcl_kernels import runtime, tiles
 from wcl_kernels.tiles import Tile
 
@@ -57,42 +58,49 @@ def accuracy(
     with tiles.tuned(triangle_from=0, band=4) if triangle else contextlib.nullcontext():
         errors = parity.check(CASES[case], inputs, t, "triton", precision)
         loss = functools.partial(CASES[case], temperature=t, backend="triton", precision=precision)
-        first, second = (measure.outputs(loss, inputs, True) for _ in range(2))
-    if not all(map(torch.equal, first, second)):
+        first, second = (measure.outputs(loss, inputs) for _ in range(2))
+    if not _same_bits(first, second):
         raise AssertionError("a second call gave other bits")
     return errors._asdict()
 
 
-def large_batch(case: str, batch: int, width: int) -> Record:
-    """No dense matrix fits here, so the yardstick is the torch back end in float64."""
-    inputs = CASES[case].make(batch, width, clustered=True, device=DEVICE)
-    upstream = torch.randn(CASES[case].anchors_per_row * batch, device=DEVICE)
+def _against_float64(case: str, inputs: dict[str, Tensor], upstream: Tensor) -> Record:
+    """No dense matrix fits here, so the yardstick is the torch back end."""
     expected = parity.evaluate(CASES[case], parity.copies(inputs, torch.float64), 0.5, upstream, backend="torch")
-    record: Record = {"pairs": CASES[case].pairs(batch)}
+    record: Record = {}
     for precision in ("fast", "exact"):
         found = parity.evaluate(CASES[case], inputs, 0.5, upstream, backend="triton", precision=precision)
-        errors, limits = parity.Errors(*map(parity.relative, found, expected)), parity.tolerance(precision, 0.5)
-        if not (errors.loss <= limits.loss and errors.gradient <= limits.gradient):
-            raise AssertionError(f"{precision}: {errors} exceeds {limits}")
-        record[precision] = errors._asdict()
+        errors = parity.errors_between(found, expected, slice(None))
+        record[precision] = parity.hold(errors, parity.tolerance(precision, 0.5), precision)._asdict()
     return record
 
 
-def _captured(step: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()  # compiles the kernels, which capture does not allow
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        results = [x.detach() for x in step()]
+def large_batch(case: str, batch: int, width: int) -> Record:
+    inputs = CASES[case].make(batch, width, clustered=True, device=DEVICE)
+    upstream = torch.randn(CASES[case].anchors_per_row * batch, device=DEVICE)
+    return {"pairs": CASES[case].pairs(batch)} | _against_float64(case, inputs, upstream)
 
-    def replay() -> list[Tensor]:
-        graph.replay()
-        return results
 
-    return replay
+def longest_chain(columns: int) -> Record:
+    """One program sums all the columns, and all pull the same way, so the tensor cores' truncation adds up."""
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    views = 1.6 + torch.randn(2, columns // 2, 128, generator=generator, device=DEVICE)  # a mean cosine of 0.72
+    inputs = {name: x.requires_grad_() for name, x in zip(CASES["nt-xent"].inputs, views, strict=True)}
+    with tiles.tuned(splits=1):
+        return {"columns": columns} | _against_float64("nt-xent", inputs, torch.ones(columns, device=DEVICE))
+
+
+def ranks(batch: int) -> Record:
+    """`positive_rank`. A near-tie may go either way."""
+    inputs = _inputs("rank", batch, 128, 0.5)
+    differences = (RANK(inputs, backend="triton") - RANK(inputs, backend="reference")).abs()
+    if differences.max() > 1 or differences.sum() > batch // 100:
+        raise AssertionError(f"ranks differ by {int(differences.sum())} in all")
+    return {"differences": int(differences.sum())}
+
+
+def _same_bits(first: Outputs, second: Outputs) -> bool:
+    return all(torch.equal(first[name], second[name]) for name in first | second)
 
 
 def graph_capture(case: str, batch: int, width: int) -> Record:
@@ -100,28 +108,26 @@ def graph_capture(case: str, batch: int, width: int) -> Record:
     inputs, later = (CASES[case].make(batch, width, seed=seed, device=DEVICE) for seed in (0, 1))
     t = torch.tensor(0.5, device=DEVICE)
     loss = functools.partial(CASES[case], temperature=t, backend="triton", precision="fast")
-    step = functools.partial(measure.outputs, loss, inputs, True)
-    replay = _captured(step) if DEVICE == "cuda" else step
+    step = functools.partial(measure.outputs, loss, inputs)
+    replay = measure.captured(step) if DEVICE == "cuda" else step
     with torch.no_grad():
         t.fill_(0.1)
         for name, x in inputs.items():
             x.copy_(later[name])
-    if not all(map(torch.equal, replay(), measure.outputs(loss, later, True))):
+    if not _same_bits(replay(), measure.outputs(loss, later)):
         raise AssertionError("the replay differs from an ordinary call")
     return {"captured": DEVICE == "cuda"}
 
 
-def benchmark(implementation: str, workload: Sequence[Any], timed: bool = True) -> Record:
+def benchmark(implementation: str, workload: Sequence[Any], passes: str, timed: bool) -> Record:
     timer = measure.time_rounds if timed else lambda step: [measure.time_once(step)]
-    return measure.benchmark(implementation, Workload(*workload), "forward+backward", timer)
+    return measure.benchmark(implementation, Workload(*workload), passes, timer)
 
 
 def tile_trial(workload: Sequence[Any], triangle: bool, sweep: int, candidate: int, timed: bool) -> Record:
     """A whole step, with the `sweep`-th of its sweeps on its `candidate`-th tile. Candidate −1 is the table's own."""
     work = Workload(*workload)
-    step = functools.partial(
-        measure.outputs, functools.partial(CASES[work.case], backend="triton"), work.inputs(), True
-    )
+    step = functools.partial(measure.outputs, functools.partial(CASES[work.case], backend="triton"), work.inputs())
     with tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30):
         with tune.recording_keys() as launched:
             expected = step()
@@ -131,7 +137,7 @@ def tile_trial(workload: Sequence[Any], triangle: bool, sweep: int, candidate: i
         if triangle and keys[0].startswith("two-way") and tile.rows % tile.columns:
             return {"skipped": "this tile would turn the triangle off"}
         with tiles.tuned(tiles={keys[0]: tile}):
-            error = max(parity.relative(a, b.double()) for a, b in zip(step(), expected, strict=True))
+            error = max(parity.relative(x, expected[name].double()) for name, x in step().items())
             if not error <= TILE_ERROR:
                 raise AssertionError(f"{keys[0]} on {tile} changes the result by {error:.2g}")
             seconds = statistics.median(measure.time_once(step) for _ in range(9 if timed else 1))

@@ -111,12 +111,12 @@ def info_nce_loss(query: Tensor, key: Tensor, negatives: Tensor | None = None) -
     return _cross_entropy((F.normalize(query) / 0.07) @ F.normalize(candidates).T)
 
 
-def clip_loss(image: Tensor, text: Tensor, logit_scale: float) -> Tensor:
+def clip_loss(image: Tensor, text: Tensor, logit_scale: Tensor | float) -> Tensor:
     logits = (logit_scale * F.normalize(image)) @ F.normalize(text).T
     return (_cross_entropy(logits) + _cross_entropy(logits.T)) / 2
 
 
-def siglip_loss(image: Tensor, text: Tensor, logit_scale: float, logit_bias: float) -> Tensor:
+def siglip_loss(image: Tensor, text: Tensor, logit_scale: Tensor | float, logit_bias: Tensor | float) -> Tensor:
     logits = (logit_scale * F.normalize(image)) @ F.normalize(text).T + logit_bias
     return (_sum(F.softplus(logits)) - logits.diagonal()).mean()
 

@@ -21,10 +21,10 @@ from pathlib import Path
 
 import torch
 
-from bench import qualify_plan, qualify_report
-from bench.qualify_plan import Stage, Task
+from bench.qualify import plan, summary
+from bench.qualify.plan import Stage, Task
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def _append(path: str, task: Task, **outcome: object) -> None:
@@ -34,7 +34,8 @@ def _append(path: str, task: Task, **outcome: object) -> None:
 
 def work(order: Path) -> None:
     """A worker: run the tasks that `order` lists, and leave in it those not yet finished."""
-    from bench import interpreter, qualify_steps
+    from bench.offline import interpreter
+    from bench.qualify import steps
 
     if os.environ.get("TRITON_INTERPRET") == "1":
         interpreter.allow_runtime_loop_bounds()
@@ -42,7 +43,7 @@ def work(order: Path) -> None:
     while tasks:
         task, failed = tasks.pop(0), False
         try:
-            _append(records, task, result=getattr(qualify_steps, task[0])(**task[1]))
+            _append(records, task, result=getattr(steps, task[0])(**task[1]))
         except Exception as error:
             traceback.print_exc()
             _append(records, task, error=f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
@@ -90,10 +91,10 @@ def run(stages: Sequence[Stage], out: Path, seconds: float, tiny: bool) -> bool:
             unfinished = sum(each.result() for each in runs)
         complete &= not (unfinished and stage.file == "parity")
         notes.append(f"{stage.name}: {time.monotonic() - start:.0f} s, {unfinished} tasks cut off by the time limit")
-        failures = qualify_report.write(out, notes, tiny)
+        failures = summary.write(out, notes, tiny)
         print(f"{notes[-1]}, {len(failures)} failures so far", flush=True)
     print((out / "summary.md").read_text("utf-8"))
-    qualify_report.plot(out)
+    summary.plot(out)
     return complete and not failures
 
 
@@ -116,8 +117,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
     args.out.mkdir(parents=True, exist_ok=True)
-    return int(not run(qualify_plan.stages(args.tiny), args.out.resolve(), args.seconds, args.tiny))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return int(not run(plan.stages(args.tiny), args.out.resolve(), args.seconds, args.tiny))

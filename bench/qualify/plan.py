@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from bench import implementations
-from bench.cases import CASES
-from bench.measure import DEVICE, Workload
+from bench.cases import CASES, FORMS, PLAIN
+from bench.timing import implementations
+from bench.timing.measure import DEVICE, Workload
+from wcl_kernels import tiles
 
-Task = tuple[str, dict[str, Any]]  # a function of `qualify_steps`, and its arguments
+Task = tuple[str, dict[str, Any]]  # a function of `steps`, and its arguments
 
 
 class Stage(NamedTuple):
@@ -26,7 +27,7 @@ def _parity(case: str, tiny: bool) -> list[Task]:
     batch = 5 if tiny else 1031
     tasks: list[Task] = [
         ("accuracy", {"case": case, "batch": batch, "width": width, "t": t, "precision": precision})
-        for width, t, precision in grid[: 1 if tiny else None]
+        for width, t, precision in grid[: 1 if tiny else 3 if case in FORMS else None]
     ]
     tasks.insert(1, ("graph_capture", {"case": case, "batch": batch, "width": 128}))
     if case in ("wcl", "nt-xent", "hcl", "clip"):
@@ -44,10 +45,14 @@ def _races(workloads: list[Workload], timed: bool, tiny: bool) -> list[list[Task
         found = ["triton", "dense"] if tiny else implementations.available(CASES[work.case], DEVICE)
         return [name for name in found if name not in ("torch", "reference")]
 
-    return [
-        [("benchmark", {"implementation": name, "workload": work, "timed": timed}) for name in names(work)]
-        for work in workloads
-    ]
+    def task(name: str, work: Workload, passes: str = "forward+backward") -> Task:
+        return "benchmark", {"implementation": name, "workload": work, "passes": passes, "timed": timed}
+
+    def in_a_graph(work: Workload) -> list[Task]:
+        """Where the host could set the time."""
+        return [task(name, work, "graph") for name in implementations.CAPTURED if work.batch <= 4096 and not tiny]
+
+    return [[*(task(name, work) for name in names(work)), *in_a_graph(work)] for work in workloads]
 
 
 def _trials(tiny: bool, timed: bool) -> list[list[Task]]:
@@ -71,7 +76,7 @@ def _joined(groups: list[list[Task]]) -> list[list[Task]]:
 
 def stages(tiny: bool) -> list[Stage]:
     """The limits add up to more than the deadline: a stage that overruns takes its time from the last."""
-    headline = [Workload("wcl", batch, 128, "bfloat16") for batch in (32768, 8192, 256)]
+    headline = [Workload("wcl", batch, 128, "bfloat16") for batch in (32768, 4096, 256)]
     headline += [Workload("siglip", 65536, 768, "bfloat16"), Workload("nt-xent", 8192, 128, "bfloat16")]
     headline += [Workload("clip", 32768, 512, "bfloat16"), Workload("info-nce", 32768, 768, "bfloat16")]
     headline += [Workload("wcl", 8192, 128, "float32"), Workload("wcl", 131072, 128, "bfloat16")]
@@ -79,7 +84,9 @@ def stages(tiny: bool) -> list[Stage]:
         ("large_batch", {"case": case, "batch": 5 if tiny else batch, "width": width})
         for case, batch, width in (("wcl", 23201, 128), ("siglip", 46403, 768))
     ]
-    parity = [*([task] for task in large), *(_parity(case, tiny) for case in CASES)]
+    large.append(("longest_chain", {"columns": 16 if tiny else tiles.tuning.chain}))
+    parity = [*([task] for task in large), *(_parity(case, tiny) for case in PLAIN | FORMS)]
+    parity.append([("ranks", {"batch": 5 if tiny else 1031})])
     surroundings: Task = ("environment", {"size": 32 if tiny else None})
     if tiny:
         races = _races([work._replace(batch=5) for work in headline[:1] + headline[3:4]], False, True)

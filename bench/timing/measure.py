@@ -13,17 +13,29 @@ import psutil
 import torch
 from torch import Tensor
 
-from bench import implementations
 from bench.cases import CASES
 from bench.parity import relative
+from bench.timing import implementations
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-PASSES = ("forward", "forward+backward")
+PASSES = ("forward", "forward+backward", "graph")  # the last is both inside a CUDA graph
 INPUT_SETS = 3
 MIB = 2**20
 
 Record = dict[str, Any]
+Outputs = dict[str, Tensor]
+Step = Callable[[], Outputs]
 Timer = Callable[[Callable[[], object]], Sequence[float]]
+
+
+class Limits(NamedTuple):
+    loss: float
+    gradient: float
+
+
+# Relative errors beyond which an implementation computes something else. Baselines compute in the inputs' dtype.
+# TF32 has the digits of float16.
+AGREEMENT = {"float32": Limits(1e-4, 1e-3), "float16": Limits(2e-3, 1e-2), "bfloat16": Limits(1e-2, 5e-2)}
 
 
 class Workload(NamedTuple):
@@ -36,7 +48,8 @@ class Workload(NamedTuple):
         return f"{self.case} B={self.batch} D={self.width} {self.dtype}"
 
     def inputs(self, seed: int = 0) -> dict[str, Tensor]:
-        return CASES[self.case].make(self.batch, self.width, seed=seed, dtype=getattr(torch, self.dtype), device=DEVICE)
+        case, dtype = CASES[self.case], getattr(torch, self.dtype)
+        return case.make(self.batch, self.width, seed=seed, dtype=dtype, device=DEVICE) | case.learnt_scalars(DEVICE)
 
 
 class DeviceClock:
@@ -71,8 +84,8 @@ def time_once(step: Callable[[], object]) -> float:
 
 
 def rounds_for(step: Callable[[], object]) -> int:
-    """Warm up, and return how many rounds take about half a second."""
-    return max(3, min(200, int(0.5 / max(time_once(step), 1e-6))))
+    """Warm up, and return how many rounds take about a second."""
+    return max(3, min(200, int(1 / max(time_once(step), 1e-6))))
 
 
 def time_rounds(step: Callable[[], object]) -> list[float]:
@@ -93,29 +106,61 @@ def peak_bytes(step: Callable[[], object]) -> int:
     return max(itertools.accumulate(size for _, size in changes), default=0)
 
 
-def outputs(loss: implementations.Loss, inputs: dict[str, Tensor], backward: bool) -> list[Tensor]:
-    value = loss(inputs)
-    return [value, *(torch.autograd.grad(value, [x for x in inputs.values() if x.requires_grad]) if backward else ())]
+def captured(step: Step) -> Step:
+    """The step as a CUDA graph. Each replay overwrites the same results."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()  # compiles the kernels, which capture does not allow
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+
+    def replay() -> Outputs:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def outputs(loss: implementations.Loss, inputs: dict[str, Tensor], backward: bool = True) -> Outputs:
+    """The value under the name "loss", and each gradient under the name of its input."""
+    trained = {name: x for name, x in inputs.items() if x.requires_grad and backward}
+    with torch.set_grad_enabled(backward):
+        value = loss(inputs)
+    gradients = torch.autograd.grad(value, trained, allow_unused=True) if trained else {}
+    return {"loss": value.detach()} | {name: x for name, x in gradients.items() if x is not None}
 
 
 @functools.lru_cache(1)
-def _expected(workload: Workload) -> list[Tensor]:
-    ours = functools.partial(CASES[workload.case], backend="torch", precision="exact")
-    return [x.detach() for x in outputs(ours, workload.inputs(), True)]
+def _expected(workload: Workload) -> Outputs:
+    return outputs(functools.partial(CASES[workload.case], backend="torch", precision="exact"), workload.inputs())
 
 
 @functools.lru_cache(1)
 def _built(name: str, workload: Workload) -> implementations.Loss:
-    return implementations.build(name, CASES[workload.case], DEVICE)
+    return implementations.build(name, CASES[workload.case])
 
 
-def _check_same(name: str, workload: Workload, found: Sequence[Tensor]) -> None:
-    """Baselines compute in the inputs' dtype, so in half precision they agree only roughly."""
-    limits = (1e-4, 1e-2) if workload.dtype == "float32" else (3e-2, 0.3)
+def _check_same(name: str, workload: Workload, found: Outputs, backward: bool) -> None:
+    case, expected = CASES[workload.case], _expected(workload)
+    may_use_tf32 = workload.dtype == "float32" and DEVICE == "cuda" and name in implementations.PEERS
+    limits = AGREEMENT["float16" if may_use_tf32 else workload.dtype]
+    if backward and (missing := set(case.trained) - set(found)):
+        raise AssertionError(f"{name} computes no gradient for {', '.join(missing)} on {workload}")
     # Where the gradient jumps, rounding picks other negatives: the value stays, and the gradient does not.
-    for what, limit, a, b in zip(("loss", "gradient"), limits, found, _expected(workload), strict=False):
-        if not relative(a, b.double()) <= limit and not (what == "gradient" and CASES[workload.case].jumps):
-            raise AssertionError(f"{name} computes another {what} on {workload}: error {relative(a, b.double()):.2g}")
+    for key in ["loss"] if case.jumps else found:
+        what, limit = ("loss", limits.loss) if key == "loss" else (f"gradient for {key}", limits.gradient)
+        if not (error := relative(found[key], expected[key].double())) <= limit:
+            raise AssertionError(f"{name} computes another {what} on {workload}: error {error:.2g}")
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Inductor wraps the error in others."""
+    if error is None or isinstance(error, torch.OutOfMemoryError):
+        return error is not None
+    return _is_out_of_memory(getattr(error, "inner_exception", None) or error.__cause__ or error.__context__)
 
 
 def benchmark(name: str, workload: Workload, passes: str, timer: Timer = time_rounds) -> Record:
@@ -129,14 +174,15 @@ def benchmark(name: str, workload: Workload, passes: str, timer: Timer = time_ro
         loss, backward = _built(name, workload), passes != "forward"
         sets = itertools.cycle([workload.inputs(seed) for seed in range(INPUT_SETS)])
 
-        def step() -> list[Tensor]:
+        def step() -> Outputs:
             return outputs(loss, next(sets), backward)
 
         _expected(workload)
-        _check_same(name, workload, step())
-        peak, times = peak_bytes(step), sorted(timer(step))
-    except torch.OutOfMemoryError:
-        if not dense:
+        _check_same(name, workload, step(), backward)
+        peak = peak_bytes(step)
+        times = sorted(timer(captured(step) if passes == "graph" else step))
+    except Exception as error:
+        if not (dense and _is_out_of_memory(error)):
             raise
         return record | {"out_of_memory": True}
     finally:

@@ -9,6 +9,7 @@ import io
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction
 
-from bench import sass
+from bench.offline import sass
 
 
 class Chip(NamedTuple):
@@ -89,17 +90,19 @@ def _disassemble(cubin: bytes) -> str:
 
 def _describe(compiled: Any, log: str, listing: str, arguments: dict[str, Any], arch: int) -> Kernel:
     warps = compiled.metadata.num_warps
-    shape, instructions, mufu, flops, tensor_cores = "", 0.0, 0.0, 0.0, False
+    shape, instructions, mufu, flops = "", 0.0, 0.0, 0.0
+    tensor_cores = bool(re.search(r"mma\.|mma_async", compiled.asm["ptx"]))
     if "BLOCK_M" in arguments:
         rows, columns, pairs = arguments["BLOCK_M"], arguments["BLOCK_N"], arguments["VARIANT"].pairs
         span, streamed, pulls = pairs.depth, pairs.streamed, "backward" in compiled.name and not pairs.streamed
         shape = f"{rows}x{columns}{f'x{span}' if streamed else ''} w{warps} s{compiled.metadata.num_stages}"
-        counts = sass.per_tile(listing, arguments["width"] // span)
+        counts = sass.per_tile(listing, arguments["width"] // span) if listing else Counter()
         visited = 0.5 if arguments.get("TRIANGLE") else 1
         per_pair = visited * 32 * warps / (rows * columns)
         instructions, mufu = counts.total() * per_pair, counts["MUFU"] * per_pair
         widths = arguments["width"] * (2 if pulls else 1) + arguments["guide_width"]
-        flops, tensor_cores = visited * 2 * widths * (3 if pairs.exact else 1), bool(counts)
+        flops = visited * 2 * widths * (3 if pairs.exact else 1)
+        tensor_cores = bool(counts) if listing else tensor_cores
     atomics = re.findall(r"\b(?:atom|red)\.\S+", compiled.asm["ptx"])
     return Kernel(
         name=compiled.name,
@@ -126,21 +129,25 @@ class Launch(NamedTuple):
 _described: dict[tuple[str, Any], Kernel] = {}
 
 
-def _reports(compiled: Any, log: str) -> tuple[str, str]:
-    """ptxas's log and the disassembly. Triton's cache keeps neither, so they are added to its entry."""
+def _reports(compiled: Any, log: str, counts: bool) -> tuple[str, str]:
+    """ptxas's log, and the disassembly for `counts`. Triton's cache keeps neither, so they are added to its entry."""
     cache = get_cache_manager(compiled.hash)
     if log:
         cache.put(log, "ptxas.log", binary=False)
-        cache.put(_disassemble(compiled.asm["cubin"]), "listing.sass", binary=False)
-    log_path, listing_path = cache.get_file("ptxas.log"), cache.get_file("listing.sass")
-    if not (log_path and listing_path):
+    if not (log_path := cache.get_file("ptxas.log")):
         raise RuntimeError(f"the audit's cache has no report for {compiled.name}; delete {knobs.cache.dir}")
+    if not counts:
+        return Path(log_path).read_text(), ""
+    listing_path = cache.get_file("listing.sass") or cache.put(_disassemble(compiled.asm["cubin"]), "listing.sass")
     return Path(log_path).read_text(), Path(listing_path).read_text()
 
 
 @contextlib.contextmanager
-def compiling(arch: int) -> Iterator[list[Launch]]:
-    """While open, every Triton launch is compiled for `arch` instead of run, and is added to the list."""
+def compiling(arch: int, counts: bool = True) -> Iterator[list[Launch]]:
+    """While open, every Triton launch is compiled for `arch` instead of run, and is added to the list.
+
+    Without `counts` its instructions are not counted, which saves a third of the time.
+    """
     if knobs.runtime.interpret:
         raise RuntimeError("kernels cannot be compiled in a process that has TRITON_INTERPRET set")
     if arch not in CHIPS:
@@ -152,9 +159,10 @@ def compiling(arch: int) -> Iterator[list[Launch]]:
         """Like the interpreter, it returns no kernel that a later launch could call directly."""
         with contextlib.redirect_stdout(io.StringIO()) as log:
             compiled = run(function, *args, grid=grid, warmup=True, **keywords)
-        key = (compiled.hash, (keywords.get("width"), keywords.get("guide_width")))
+        key = (compiled.hash, (keywords.get("width"), keywords.get("guide_width"), counts))
         if key not in _described:
-            _described[key] = _describe(compiled, *_reports(compiled, log.getvalue()), keywords, arch)
+            reports = _reports(compiled, log.getvalue(), counts and "BLOCK_M" in keywords)
+            _described[key] = _describe(compiled, *reports, keywords, arch)
         launches.append(Launch(compiled.hash, _described[key]))
 
     with (

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench import formulas
-from bench.cases import Case
+from bench.cases import PLAIN, Case
+from bench.timing import formulas
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
 
@@ -25,11 +25,15 @@ PEERS = {
     "inf-cl": ("inf_cl", ("info-nce", "clip"), True),
 }
 NAMES = (*OURS, "dense", "compiled", "masked_select", *PEERS)
+CAPTURED = ("triton", "dense", "compiled")  # also timed inside a CUDA graph
 
 
 def available(case: Case, device: str) -> list[str]:
     """The implementations of a case that can be timed here. The interpreter's times would mean nothing."""
-    names = [*OURS[device != "cuda" :], "dense", "compiled"]
+    names = list(OURS[device != "cuda" :])
+    if case.name not in PLAIN:  # the dense baseline of the other forms is the reference
+        return names
+    names += ["dense", "compiled"]
     if case.inputs[0] in ("z1", "b1"):
         names.append("masked_select")
     for name, (module, cases, needs_gpu) in PEERS.items():
@@ -38,11 +42,11 @@ def available(case: Case, device: str) -> list[str]:
     return names
 
 
-def build(name: str, case: Case, device: str) -> Loss:
+def build(name: str, case: Case) -> Loss:
     if name in OURS:
         return functools.partial(case, backend=name)
     if name in PEERS:
-        return _peer(name, case, device)
+        return _peer(name, case)
     formula = functools.partial(getattr(formulas, case.function), **case.options)  # an input replaces an option
     if name == "masked_select":
         return lambda inputs: formula(**inputs, select=True)
@@ -53,17 +57,17 @@ def build(name: str, case: Case, device: str) -> Loss:
     return lambda inputs: formula(**inputs)
 
 
-def _peer(name: str, case: Case, device: str) -> Loss:
-    """A package that expects unit vectors has them normalised inside the timed call, as ours are."""
+def _peer(name: str, case: Case) -> Loss:
+    """A package that expects unit vectors has them normalised inside the timed call, as ours are.
+
+    memeff and inf-cl get a fixed scale, which is less work than the learnt one of the others.
+    """
     os.environ.setdefault("LIGHTLY_DID_VERSION_CHECK", "True")  # importing lightly otherwise contacts its maker
     package = importlib.import_module("lightly.loss" if name == "lightly" else PEERS[name][0])
     scale = case.options.get("logit_scale", 1 / 0.07)
-    scale_tensor, log_scale, bias = (
-        torch.tensor(value, device=device) for value in (scale, math.log(scale), case.options.get("logit_bias", 0.0))
-    )
 
     def unit(inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        return [F.normalize(x) for x in inputs.values()]
+        return [F.normalize(inputs[tower]) for tower in case.inputs]
 
     if name in ("lightly", "memeff"):
         module = (
@@ -71,12 +75,14 @@ def _peer(name: str, case: Case, device: str) -> Loss:
             if name == "lightly"
             else package.MemoryEfficientCLIPLoss(temperature=1 / scale, stable=False)  # stable rescales gradients
         )
-        return lambda inputs: module(*inputs.values())
+        return lambda inputs: module(*(inputs[tower] for tower in case.inputs))
     if name == "open_clip":
         module = (package.loss.ClipLoss if case.name == "clip" else package.loss.SigLipLoss)(cache_labels=True)
-        return lambda inputs: module(*unit(inputs), scale_tensor, bias if case.name == "siglip" else None)
+        return lambda inputs: module(*unit(inputs), inputs["logit_scale"], inputs.get("logit_bias"))
     if name == "siglip-kernel":
-        return lambda inputs: package.fused_siglip_loss(*unit(inputs), log_scale, bias)
+        return lambda inputs: package.fused_siglip_loss(
+            *unit(inputs), inputs["logit_scale"].log(), inputs["logit_bias"]
+        )
 
     def inf_cl(inputs: Mapping[str, Tensor]) -> Tensor:
         q, k = unit(inputs)

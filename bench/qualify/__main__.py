@@ -1,0 +1,5 @@
+import sys
+
+from bench.qualify.run import main
+
+sys.exit(main())

@@ -1,0 +1,91 @@
+"""The compiled PTX against float64, with races checked. `test_executed` runs this in a process that can compile."""
+
+import contextlib
+
+import pytest
+import torch
+
+from bench import parity
+from bench.cases import CASES, FORMS, PLAIN, RANK
+from tests.ptx_runner import running
+from tests.support import assert_near
+from wcl_kernels import tiles
+
+
+@contextlib.contextmanager
+def executing(arch=90, **tuning):
+    """One program walks all of its rows' columns, so that the loops make several trips."""
+    with running(arch, rough=True) as log, tiles.tuned(**{"splits": 1, "fast_from": (0, 0)} | tuning):
+        yield log
+    assert log.launches
+
+
+def outputs(case, inputs, t, **options):
+    """The mean loss, the gradients of the embeddings as one vector, and those of the learnt scalars."""
+    learnt = [x for x in (t, *inputs.values()) if torch.is_tensor(x) and x.requires_grad and x.dim() == 0]
+    loss = case(inputs, t, **options)
+    gradients = torch.autograd.grad(3 * loss, [*(inputs[name] for name in case.trained), *learnt])
+    embeddings = torch.cat([gradient.flatten() for gradient in gradients[: len(case.trained)]])
+    return [loss.detach(), embeddings, *gradients[len(case.trained) :]]
+
+
+def check(name, anchors, width, arch=90, t=0.2, precision="fast", **tuning):
+    """Returns the names of the kernels that ran."""
+    case = CASES[name]
+    batch = anchors // 2 if case.inputs[0] in ("z1", "b1") else anchors // 3 if name == "supcon-views" else anchors
+    inputs = case.make(batch, width) | case.learnt_scalars()
+    with executing(arch, **tuning) as log:
+        if case.jumps:
+            parity.check(case, inputs, t, "triton", precision)
+        else:
+            found = outputs(case, inputs, t, backend="triton", precision=precision)
+            expected = outputs(case, parity.copies(inputs, torch.float64), t, backend="reference")
+            limits = parity.tolerance(precision, torch.as_tensor(t).item())
+            assert_near(found[:1], expected[:1], limits.loss)
+            assert_near(found[1:], expected[1:], limits.gradient)
+    return [launch.kernel for launch in log.launches]
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_losses(name):
+    check(name, 270, 100)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms(name):
+    check(name, 198, 60)
+
+
+def test_forms_rank():
+    inputs = RANK.make(150, 40)
+    with executing():
+        assert torch.equal(RANK(inputs, backend="triton"), RANK(inputs, backend="reference"))
+
+
+@pytest.mark.parametrize("arch", [90, 80])
+def test_wcl_with_more_trips_than_stages(arch):
+    assert len(check("wcl", 402, 128, arch)) == 6
+
+
+def test_wcl_on_the_triangle_in_several_bands():
+    kernels = check("wcl", 530, 128, triangle_from=0, band=2)
+    assert {"wcl_two_way_similarity_weighted_bounded_fast", "wcl_fold", "wcl_norms"} <= set(kernels)
+
+
+def test_wcl_exact_with_a_learnable_temperature_and_split_columns():
+    kernels = check("wcl", 134, 20, t=torch.tensor(0.1, requires_grad=True), precision="exact", splits=32)
+    assert "wcl_backward_similarity_weighted_shifted_exact" in kernels
+
+
+def test_paths_of_wide_rows():
+    assert not any("backward" in kernel for kernel in check("siglip", 270, 300, strip=(256, 256)))
+    assert any("backward" in kernel for kernel in check("nt-xent", 270, 300, strip=(256, 256)))
+
+
+def test_paths_give_the_same_bits_with_the_blocks_in_reverse():
+    case, runs = CASES["nt-xent"], []
+    inputs = case.make(70, 100)
+    for backwards in (False, True):
+        with running(90, backwards=backwards), tiles.tuned(fast_from=(0, 0)):
+            runs += [outputs(case, inputs, 0.2, backend="triton", precision="fast") for _ in range(1 + backwards)]
+    assert all(all(map(torch.equal, runs[0], other)) for other in runs[1:])

@@ -1,0 +1,145 @@
+"""A user's own weight function."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import wcl_fast
+from bench.cases import CASES
+from tests.support import DEVICE, assert_near, make
+from wcl_fast import op
+
+pytestmark = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
+
+MARGIN = 0.1
+
+
+def hardness(pair):
+    return op.exp(2.0 * pair.cos)
+
+
+def without_likely_false_negatives(pair):
+    return op.where(pair.cos > pair.positive - MARGIN, 0.0, 1.0)
+
+
+def guided(pair):
+    return op.where(pair.guide_cos > pair.guide_positive, 0.0, op.exp(2.0 * pair.cos))
+
+
+def every_operation(pair):
+    near = (pair.cos >= 0) & ~(pair.cos > 0.5) | (pair.cos == pair.positive)
+    spread = op.sqrt(op.abs(pair.cos - pair.positive)) + op.log(2 + pair.cos) / 3 + (-pair.cos) ** 2 + 2**pair.cos
+    return op.maximum(op.minimum(spread, 3), 1.1) * op.sigmoid(pair.positive) + 0.5 * near
+
+
+def every_operation_dense(cos, positive, guide):
+    near = (cos >= 0) & (cos <= 0.5)
+    spread = (cos - positive).abs().sqrt() + (2 + cos).log() / 3 + cos**2 + 2**cos
+    return spread.clamp(1.1, 3) * positive.sigmoid() + 0.5 * near
+
+
+def cosines(a, b):
+    return F.normalize(a.double()) @ F.normalize(b.double()).T
+
+
+def with_gradients(loss, *inputs):
+    return [loss, *torch.autograd.grad(loss, inputs)]
+
+
+@pytest.mark.parametrize(
+    ("function", "dense"),
+    [
+        (hardness, lambda cos, positive, guide: (2 * cos).exp()),
+        (without_likely_false_negatives, lambda cos, positive, guide: cos <= positive - 0.1),
+        (guided, lambda cos, positive, guide: (2 * cos).exp() * (guide <= guide.diagonal()[:, None])),
+        (every_operation, every_operation_dense),
+        (lambda pair: 3, lambda cos, positive, guide: 3),
+    ],
+)
+def test_against_the_dense_formula(function, dense, backend):
+    query, key = make(CASES["info-nce"], 20, 8).values()
+    guide = tuple(make(CASES["info-nce"], 20, 5, seed=1).values())
+    cos = cosines(query, key)
+    with torch.no_grad():
+        weights = (dense(cos, cos.diagonal()[:, None], cosines(*guide)) * torch.ones_like(cos)).fill_diagonal_(1)
+    expected = F.cross_entropy(cos / 0.07 + weights.log(), torch.arange(20, device=DEVICE))
+    options = {"guide": guide} if function is guided else {}
+    found = wcl_fast.info_nce_loss(query, key, pair_weight=function, backend=backend, **options)
+    assert_near(with_gradients(found, query, key), with_gradients(expected, query, key))
+    assert all(x.grad is None for x in guide)
+
+
+def test_a_constant_weight_leaves_the_count_of_negatives_alone(backend):
+    z1, z2 = make(CASES["dcl"], 9, 8).values()
+    found = wcl_fast.debiased_loss(z1, z2, pair_weight=lambda pair: 1.5, backend=backend)
+    expected = wcl_fast.debiased_loss(z1, z2, negative_weight=1.5, backend="reference")
+    assert_near(with_gradients(found, z1, z2), with_gradients(expected, z1, z2))
+
+
+@pytest.mark.parametrize("name", ["nt-xent", "info-nce-queue", "info-nce-own"])
+def test_with_a_guide_and_the_sample_keywords(name, backend):
+    case = CASES[name]
+    inputs = make(case, 6, 8) | {"mask": torch.arange(6, device=DEVICE) != 2, "ids": torch.arange(6, device=DEVICE) % 5}
+    guide = list(make(case, 6, 40, seed=1).values())
+    trained = [inputs[name] for name in case.trained]
+    found, expected = (
+        case(inputs, 0.2, pair_weight=guided, guide=[x.to(dtype) for x in guide], backend=chosen)
+        for chosen, dtype in ((backend, torch.float32), ("reference", torch.float64))
+    )
+    assert_near(with_gradients(found, *trained), with_gradients(expected, *trained))
+
+
+def test_a_function_without_source_text_and_a_constant_that_changes(backend):
+    """A notebook's cell is compiled from a string, and its globals change between calls."""
+    z1, z2 = make(CASES["nt-xent"], 5, 8).values()
+    notebook = {"op": op}
+    exec("def weight(pair):\n    return SIZE * op.exp(0 * pair.cos)", notebook)
+    for notebook["SIZE"] in (1, 2.5):
+        found = wcl_fast.nt_xent_loss(z1, z2, pair_weight=notebook["weight"], backend=backend)
+        expected = wcl_fast.debiased_loss(z1, z2, tau_plus=0, negative_weight=notebook["SIZE"])
+        assert_near([found], [expected])
+
+
+def test_compiled_in_one_graph_with_a_closure_that_changes(backend):
+    torch.compiler.reset()
+    (z1, z2), settings = make(CASES["nt-xent"], 5, 8).values(), {}
+    module = wcl_fast.NTXentLoss(pair_weight=lambda pair: op.exp(settings["beta"] * pair.cos), backend=backend)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for settings["beta"] in (1.0, 3.0):
+        assert_near(with_gradients(compiled(z1, z2), z1, z2), with_gradients(module(z1, z2), z1, z2))
+
+
+@pytest.mark.parametrize("function", [lambda pair: pair.cos - 2, lambda pair: op.log(pair.cos - 2)])
+def test_a_negative_or_nan_weight_gives_nan(function, backend):
+    assert CASES["nt-xent"](make(CASES["nt-xent"], 4, 8), pair_weight=function, backend=backend).isnan()
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda pair: 0 if pair.cos > 0 else 1, "write op.where for `if`"),
+        (lambda pair: math.exp(pair.cos), "use those of wcl_fast.op"),
+        (lambda pair: torch.exp(pair.cos), "exp"),
+        (lambda pair: pair.cos * torch.ones(()), "uses a Tensor"),
+        (lambda pair: pair.cosine, "no 'cosine', only cos, positive"),
+        (lambda pair: pair.guide_cos, "given no guide"),
+        (lambda pair: None, "returns nothing"),
+        (lambda: 1, "argument"),
+    ],
+)
+def test_a_function_that_cannot_be_compiled(function, cause, backend):
+    with pytest.raises(TypeError, match=f"pair_weight=<lambda> cannot be compiled: .*{cause}"):
+        CASES["nt-xent"](make(CASES["nt-xent"], 4, 8), pair_weight=function, backend=backend)
+
+
+def test_a_guide_that_does_not_fit(backend):
+    inputs, x = make(CASES["nt-xent"], 4, 8), torch.ones(4, 3, device=DEVICE)
+    for options, error, message in [
+        ({"guide": (x, x)}, ValueError, "pair_weight is None"),
+        ({"guide": x, "pair_weight": guided}, TypeError, r"guide must be a tuple .* \(z1, z2\)"),
+        ({"guide": (x, x[:3]), "pair_weight": guided}, ValueError, r"guide\[1\] must have the same number of rows"),
+    ]:
+        with pytest.raises(error, match=message):
+            CASES["nt-xent"](inputs, backend=backend, **options)
