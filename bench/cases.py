@@ -18,7 +18,7 @@ STACKED = 3  # negatives for each query, or views of each sample, where an input
 class Case:
     name: str
     function: str
-    module: str
+    module: str | None
     inputs: tuple[str, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
     scale: str | None = "temperature"  # the keyword that sets the temperature
@@ -169,6 +169,6 @@ FORMS = {
         _form("supcon-views", "supcon", inputs=("embeddings",), stacked="embeddings", anchors_per_row=STACKED),
     )
 }
-RANK = Case("rank", "positive_rank", "", ("x1", "x2"), scale=None, anchors_per_row=1)  # it has no gradient
+RANK = Case("rank", "positive_rank", None, ("x1", "x2"), scale=None, anchors_per_row=1)  # it has no gradient
 
 CASES = PLAIN | FORMS | {RANK.name: RANK}

@@ -183,7 +183,9 @@ def test_the_torch_back_end_reads_no_value_off_the_cpu(any_case):
     assert run(any_case, inputs, t)[1].numel() == sum(made[name].numel() for name in any_case.trained)
 
 
-def test_modules_match_their_functions_pickle_copy_and_print(case):
+@pytest.mark.parametrize("name", [name for name, case in PLAIN.items() if case.module])
+def test_modules_match_their_functions_pickle_copy_and_print(name):
+    case = CASES[name]
     inputs = make(case, 6, 8)
     in_call = case.keywords(0.3) if case.scale == "logit_scale" else {}
     own = {} if in_call else case.keywords(0.3)

@@ -1,6 +1,7 @@
 """The compiled PTX against float64, with races checked. `test_executed` runs this in a process that can compile."""
 
 import contextlib
+import os
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from bench.cases import CASES, FORMS, PLAIN, RANK
 from tests.ptx_runner import running
 from tests.support import assert_near
 from wcl_kernels import tiles
+from wcl_train.__main__ import main as wcl
+from wcl_train.training.metrics import read_metrics
 
 
 @contextlib.contextmanager
@@ -89,3 +92,26 @@ def test_paths_give_the_same_bits_with_the_blocks_in_reverse():
         with running(90, backwards=backwards), tiles.tuned(fast_from=(0, 0)):
             runs += [outputs(case, inputs, 0.2, backend="triton", precision="fast") for _ in range(1 + backwards)]
     assert all(all(map(torch.equal, runs[0], other)) for other in runs[1:])
+
+
+def test_paths_of_a_training_run_give_the_references_losses_and_weights(tmp_path):
+    """On scikit-learn's handwritten digits, or on the class folders that WCL_TEST_IMAGES names."""
+    images = os.environ.get("WCL_TEST_IMAGES")
+    command = ["train", "simclr-small", "--data", images, "--method", "wcl"] if images else ["train", "digits"]
+    command += "--max-steps 3 --log-every 1 --batch-size 64 --embedding-dim 128 --precision fast --device cpu".split()
+    command += "--optimizer sgd --lr 0.1 --biased-lr 0.001 --warmup-epochs 0 --knn-every 0 --workers 0".split()
+
+    def train(name, *options):
+        assert wcl([*command, "--out", str(tmp_path / name), *options]) == 0
+        weights = torch.cat([x.flatten() for x in torch.load(tmp_path / name / "encoder.pt").values() if x.dim() > 1])
+        losses = [[record["loss"], record["biased_loss"]] for record in read_metrics(tmp_path / name)]
+        return torch.tensor(losses), weights
+
+    _, start = train("start", "--epochs", "0")
+    expected_losses, expected_weights = train("reference", "--backend", "reference")
+    with running(90, rough=True) as log:
+        losses, weights = train("kernels", "--backend", "triton")
+    kernels = [launch.kernel for launch in log.launches]
+    assert kernels.count("wcl_backward_similarity_weighted_bounded_fast") == kernels.count("wcl_bias_finish") == 3
+    torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=0)
+    assert_near([weights - start], [expected_weights - start], 1e-2)

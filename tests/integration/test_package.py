@@ -1,0 +1,78 @@
+"""The package as a whole: its released signatures, its docstrings and its imports."""
+
+import ast
+import doctest
+import functools
+import graphlib
+import inspect
+import json
+
+import pytest
+import torch
+
+import wcl_fast
+from tests.support import ROOT, python
+
+RELEASED = json.loads((ROOT / "tests/data/released_api.json").read_text())["signatures"]
+PACKAGES = {"wcl_fast": ROOT, "wcl_kernels": ROOT / "kernels", "wcl_train": ROOT / "train"}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_signature_still_binds_as_it_did(name):
+    parameters = dict(inspect.signature(functools.reduce(getattr, name.split("."), wcl_fast)).parameters)
+    parameters.pop("self", None)
+    for position, (argument, kind, default) in enumerate(RELEASED[name]):
+        now = parameters[argument]
+        assert now.kind in (now.POSITIONAL_OR_KEYWORD, getattr(now, kind))
+        assert kind == "KEYWORD_ONLY" or list(parameters).index(argument) == position
+        assert default is None or repr(now.default) == default
+    added = [now for key, now in parameters.items() if key not in [argument for argument, _, _ in RELEASED[name]]]
+    assert all(now.default is not now.empty or now.kind == now.VAR_KEYWORD for now in added)
+
+
+@pytest.mark.parametrize("name", wcl_fast.__all__)
+def test_every_public_name_has_an_example_that_runs(name):
+    scope = {"torch": torch, "wcl_fast": wcl_fast}
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(wcl_fast, name)), scope, name, None, None)
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted and not result.failed
+
+
+def imports_by_module():
+    """Also the imports inside functions."""
+    files = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for package, root in PACKAGES.items()
+        for path in (root / package).rglob("*.py")
+    }
+
+    def imported(node):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            return [name if name in files else node.module for name in names]
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+    return {
+        module: {name for node in ast.walk(ast.parse(path.read_text("utf-8"))) for name in imported(node)} & set(files)
+        for module, path in files.items()
+    }
+
+
+def test_imports_run_one_way_and_in_no_circle():
+    graph = imports_by_module()
+    assert "wcl_fast.call" in graph["wcl_fast.losses.softmax"]
+    graphlib.TopologicalSorter({name: found for name, found in graph.items() if "train" not in name}).prepare()
+    layers = ["wcl_kernels", "wcl_fast", "wcl_train"]
+    for module, names in graph.items():
+        assert all(layers.index(name.split(".")[0]) <= layers.index(module.split(".")[0]) for name in names), module
+
+
+def test_a_loss_on_the_cpu_needs_torch_alone():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["triton", "sentence_transformers", "transformers", "lightly", "open_clip"]))
+import torch, wcl_fast
+print(wcl_fast.__version__, wcl_fast.nt_xent_loss(torch.eye(4), torch.eye(4)).item())
+"""
+    version, loss = python("-c", script).split()
+    assert version == wcl_fast.__version__ and float(loss) == pytest.approx(0.5944, abs=1e-4)
