@@ -6,13 +6,13 @@ number of times. Every function takes the whole batch, with zeros in its masked 
 
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wcl_kernels.expression import WeightInputs
 from wcl_kernels.problem import Scalar
 
 Batch = Any  # `wcl_kernels.problem.Inputs`, with the fields that the loss has
@@ -105,9 +105,7 @@ def _towers(
 def _own_weights(function: PairWeight, pairs: Pairs, guide: Pairs | None) -> Tensor | float:
     if function is None:
         return 1.0
-    pair = SimpleNamespace(cos=pairs.cos, positive=pairs.positive)
-    if guide is not None:
-        pair.guide_cos, pair.guide_positive = guide.cos, guide.positive
+    pair = WeightInputs(pairs.cos, pairs.positive, guide and guide.cos, guide and guide.positive)
     weights = torch.zeros_like(pairs.cos) + function(pair)
     weights = torch.where(weights >= 0, weights, math.nan).masked_fill(pairs.excluded, 0)
     return weights if guide is None else weights + _nan_unless_finite(guide.positive)

@@ -68,6 +68,17 @@ def _owed(
     return coefficients
 
 
+@triton.jit
+def _store_pull(corner: tl.tensor, pull: tl.tensor, adds: tl.tensor) -> None:
+    """In two halves, since the registers cannot hold both the pull and all that it is added to."""
+    ROWS: tl.constexpr = pull.shape[0]
+    HALF: tl.constexpr = pull.shape[1] // 2
+    halves = tl.split(tl.permute(tl.reshape(pull, (ROWS, 2, HALF)), (0, 2, 1)))
+    for n in tl.static_range(2):
+        place = corner + tl.arange(0, ROWS)[:, None] * (2 * HALF) + n * HALF + tl.arange(0, HALF)[None, :]
+        tl.store(place, halves[n] + tl.load(place, adds, 0.0))
+
+
 @triton.jit(repr=kernel_name, do_not_specialize=[*SWEEP_SIZES, "adds"])
 def _backward(
     operands: tl.tensor,
@@ -136,8 +147,7 @@ def _backward(
 
     if not PAIRS.streamed:
         corner = out + tl.program_id(1).to(tl.int64) * part_stride + top.to(tl.int64) * DEPTH
-        place = corner + tl.arange(0, BLOCK_M)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
-        tl.store(place, pull + tl.load(place, adds != 0, 0.0))
+        _store_pull(corner, pull, adds != 0)
 
 
 class OnChip(NamedTuple):
