@@ -6,7 +6,8 @@ import pytest
 
 from bench.cases import CASES
 from bench.timing import measure
-from tests.support import make, run
+from tests.support import DEVICE, make, run
+from wcl_fast.tiled import sweeps
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +16,21 @@ def workspaces():
     run(CASES["nt-xent"], make(CASES["nt-xent"], 64, 8), backend="reference")
 
 
-def test_doubling_the_batch_at_most_doubles_the_memory(case):
-    small, large = (measure.peak_bytes(functools.partial(run, case, make(case, b, 64))) for b in (768, 1536))
+def test_doubling_the_batch_at_most_doubles_the_memory_beyond_the_allowance(any_case, monkeypatch):
+    def peak(batch, allowance):
+        monkeypatch.setattr(sweeps, "ALLOWANCE", allowance)
+        return measure.peak_bytes(functools.partial(run, any_case, make(any_case, batch, 16), backend="torch"))
+
+    for name in ("CPU_TILES", "DEVICE_TILES"):
+        monkeypatch.setattr(sweeps, name, sweeps.TileSizes(256, 128, 256))
+    small, large = peak(256, 0), peak(512, 0)
     assert 0 < large <= 2.1 * small
+    assert peak(512, 2**19) <= large + 2**19
+
+
+def test_the_allowance_is_64_mib():
+    step = functools.partial(run, CASES["nt-xent"], make(CASES["nt-xent"], 4096, 8), backend="torch")
+    assert 60 < measure.peak_bytes(step) / measure.MIB < 64 + (8 if DEVICE == "cpu" else 64)  # the triangle takes 136
 
 
 def test_the_measure_sees_quadratic_memory():

@@ -134,6 +134,17 @@ def test_samples_with_one_id_as_positives(name, backend):
     assert_near(*([loss, *torch.autograd.grad(loss, [*inputs.values()])] for loss in (found, expected)))
 
 
+@every_backend
+@pytest.mark.parametrize("name", ["clip", "siglip"])
+def test_a_masked_row_is_no_positive_and_a_weightless_one_still_is(name, backend):
+    case, keywords = CASES[name], tensors(ids=IDS, candidate_weight=WEIGHTS)
+    inputs, (mask,) = make(case, BATCH, 8), tensors(mask=[*MASK[:-1], True]).values()
+    kept = {key: x[mask] for key, x in (inputs | keywords).items()}
+    expected = case(kept, same_id="positive", backend="reference")
+    found = run(case, inputs | keywords, mask=mask, same_id="positive", backend=backend)
+    assert_near(found, [expected, gradients(case, inputs, expected)])
+
+
 @pytest.mark.parametrize(
     ("keyword", "value", "error", "message"),
     [

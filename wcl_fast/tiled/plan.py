@@ -10,8 +10,10 @@ from torch import Tensor
 
 from wcl_fast.rows import lengths
 from wcl_fast.tiled import sweeps
+from wcl_fast.tiled.finish import finish
 from wcl_fast.tiled.sweeps import Group, Kept, TileSizes
-from wcl_fast.tiled.tile import COLUMNS, ROWS, Tally, Work, empty_tally
+from wcl_fast.tiled.tally import Tally, empty_tally
+from wcl_fast.tiled.tile import COLUMNS, ROWS, Work
 from wcl_kernels.maths import LN2, LOG2E, Anchor, Outcome, Peaks, Record, Value
 from wcl_kernels.problem import (
     NO_PULLS,
@@ -77,9 +79,8 @@ class Plan(Problem):
         scale = _checked(plain(numbers.scale), plain(numbers.scale) > 0)
         scale = 1 / scale if self.spec.inverted else scale
         options = type(numbers.options)(*(_checked(plain(value), plain(value) >= 0) for value in numbers.options))
-        return Numbers(
-            scale, plain(numbers.bias), options, numbers.constants
-        ), scale * LOG2E if self.loss.exponential else scale
+        gain_squared = scale * LOG2E if self.loss.exponential else scale
+        return Numbers(scale, plain(numbers.bias), options, numbers.constants), gain_squared
 
     def _product_dtype(self) -> torch.dtype:
         """float64 where PyTorch is set to round float32 products by more than the precision allows."""
@@ -127,16 +128,14 @@ class Plan(Problem):
             return torch.linalg.vecdot(*self._by_input(matrix)).div_(gain_squared)
 
         live = None if inputs.mask is None else for_each_row(inputs.mask)
-        main, length = self._operands(
-            BySide(inputs.first, inputs.second, inputs.negatives), live, gain, self.spec.normalize
-        )
+        embeddings = BySide(inputs.first, inputs.second, inputs.negatives)
+        main, length = self._operands(embeddings, live, gain, self.spec.normalize)
         stats = main.new_zeros(self.stats_rows.end, self.height)
         given, positive = Given(*stats[: len(Given._fields)].unbind()), positives(main)
         guide = ids = None
         if inputs.guide_first is not None:
-            guide, _ = self._operands(
-                BySide(inputs.guide_first, inputs.guide_second, inputs.guide_negatives), live, gain, True
-            )
+            guides = BySide(inputs.guide_first, inputs.guide_second, inputs.guide_negatives)
+            guide, _ = self._operands(guides, live, gain, normalize=True)
             guide_positive = positives(guide)
             given.guide_positive.copy_(for_each_row(guide_positive))
             positive.masked_fill_(guide_positive.isnan(), math.nan)
@@ -145,17 +144,15 @@ class Plan(Problem):
             given.copies.copy_(given.live)
         if inputs.weights is not None:
             weights = for_each_row(inputs.weights, inputs.negative_weights)
-            given.copies.copy_(weights.where((weights >= 0) & weights.isfinite(), math.nan)).masked_fill_(
-                given.live == 0, 0
-            )
+            checked = weights.where((weights >= 0) & weights.isfinite(), math.nan)
+            given.copies.copy_(checked.masked_fill_(given.live == 0, 0))
             positive.masked_fill_(self._by_input(given.copies)[0].isnan(), math.nan)
         for place in self._by_input(given.positive):
             place.copy_(positive)
         if inputs.ids is not None:  # as their ranks, which a float holds exactly
             stacked = for_each_row(inputs.ids, inputs.negative_ids)
-            ids = torch.searchsorted(stacked.sort().values, stacked).to(
-                self.dtype if self.height <= 2**24 else torch.int64
-            )
+            ids = torch.searchsorted(stacked.sort().values, stacked)
+            ids = ids.to(self.dtype) if self.height <= 2**24 else ids
         return Operands(main, guide, ids, length), Findings(stats, main.new_ones(1), NO_PULLS)
 
     def _new_pulls(self, work: Work) -> BySide:
@@ -182,11 +179,8 @@ class Plan(Problem):
         tally = tally or empty_tally(self.loss.sums, given.positive)
         if tally.peaks:
             self._store(work, rows.peaks, tally.peaks, anchors)
-        peak = (
-            0.0
-            if self.request.bounded or not self.loss.exponential
-            else work.record(Peaks, rows.peaks, anchors).main * LN2
-        )
+        shifted = self.loss.exponential and not self.request.bounded
+        peak = work.record(Peaks, rows.peaks, anchors).main * LN2 if shifted else 0.0
         positive = given.positive * numbers.scale
         positive += numbers.bias
         candidates = float(self.candidates) if tally.candidates is None else tally.candidates
@@ -210,6 +204,7 @@ class Plan(Problem):
         if self.request.wanted.bias or not self.request.early:
             parts = [slope * getattr(sums, name) for name, slope in outcome.slopes._asdict().items()]
             by_bias = sum(parts, outcome.by_positive)
+        if not self.request.early:
             ceiling = sum(map(abs, (*parts, outcome.by_positive, outcome.by_scale)))
         derivatives = Derivatives(ceiling, outcome.by_positive, outcome.by_scale, by_bias)
         self._store(work, self.stats_rows.derivatives, (*derivatives, *outcome.slopes), anchors)
@@ -261,66 +256,4 @@ class Plan(Problem):
     def finish(
         self, trained: Trained, operands: Operands, found: Findings, numbers: Numbers, upstream: Tensor
     ) -> Trained:
-        """`total` below is the gain times ∂loss/∂(a unit row) over the scale: a sum of operands."""
-        checked, gain_squared = self._checked_numbers(numbers)
-        wanted, sides, views = self.request.wanted, self.sides, self.layout.views
-        factor, gain = upstream * found.scalars[0], gain_squared**0.5
-        to_gradient = factor * (checked.scale / gain)
-
-        def own(matrix: Tensor, side: Any) -> Tensor:
-            return matrix[side.own.start : side.own.stop]
-
-        rows = found.stats[self.stats_rows.derivatives : self.stats_rows.slopes].T
-        by_sample = own(rows, sides.first)
-        if views == 2:
-            by_sample = by_sample[0::2] + by_sample[1::2]
-        elif self.layout.directions == 2:
-            by_sample = by_sample + own(rows, sides.second)
-        derivatives = Derivatives(*by_sample.unsqueeze(2).unbind(1))
-        samples = self.request.samples
-        units = [x[samples.start : samples.start + samples.size] for x in self._by_input(operands.main)]
-
-        def through_normalisation(
-            total: Tensor, unit: Tensor, length: Tensor | None, like: Tensor
-        ) -> tuple[Tensor, Tensor]:
-            """The gradient, and each row's part of the scale's. Uses `total` up."""
-            along = torch.linalg.vecdot(total, unit).div_(gain_squared).unsqueeze_(1)
-            if length is None:
-                return total.mul_(to_gradient).to(like.dtype), along
-            return total.addcmul_(unit, along, value=-1).mul_(to_gradient / length).to(like.dtype), along
-
-        pulls = [None if pull is None else pull[0] for pull in found.pulls]
-        if views == 2 and pulls[0] is not None:
-            pulls[:2] = self._by_input(pulls[0])
-        length: Any = [None, None]
-        if operands.lengths is not None:
-            length = [x[samples.start : samples.start + samples.size] for x in self._by_input(operands.lengths)]
-        gradients: list[Any] = [None, None, None]
-        alongs = []
-        for n, like in enumerate((trained.first, trained.second)):
-            if like is not None and (pulls[n] is not None or wanted[n]):
-                partner = units[1 - n]
-                total = (
-                    partner * derivatives.by_positive
-                    if pulls[n] is None
-                    else pulls[n].addcmul(partner, derivatives.by_positive)
-                )
-                gradients[n], along = through_normalisation(total, units[n], length[n], like)
-                if pulls[n] is not None:
-                    alongs.append(along)
-        if wanted.negatives:
-            queue_length = None if operands.lengths is None else own(operands.lengths, sides.negatives)
-            gradients[2], _ = through_normalisation(
-                pulls[2].clone(), own(operands.main, sides.negatives), queue_length, trained.negatives
-            )
-
-        scale = bias = None
-        if wanted.scale:
-            along = sum(alongs) / 2 if self.layout.symmetric else alongs[0]  # both rows of a pair have counted it
-            chain = -checked.scale * checked.scale if self.spec.inverted else 1.0
-            scale = (
-                ((along + derivatives.by_scale).sum() * factor * chain).to(trained.scale.dtype).view_as(trained.scale)
-            )
-        if wanted.bias:
-            bias = (derivatives.by_bias.sum() * factor).to(trained.bias.dtype).view_as(trained.bias)
-        return Trained(*(x if want else None for x, want in zip(gradients, wanted, strict=False)), scale, bias)
+        return finish(self._work(operands, found, numbers), found.pulls, trained, upstream * found.scalars[0])

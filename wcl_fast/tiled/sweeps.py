@@ -6,10 +6,10 @@ the group's tiles can give their pulls at once, from terms that were kept and ne
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from wcl_fast.tiled.tile import COLUMNS, ROWS, Area, Tally, Terms, Tile, Work, merged, shift_between, tally_of
+from wcl_fast.tiled.tally import Tally, joined, merged, shift_between, tally_of
+from wcl_fast.tiled.tile import COLUMNS, ROWS, Area, Terms, Tile, Work
 from wcl_kernels.maths import Pass, Peaks
 from wcl_kernels.problem import BySide, Problem, Side, Sweep
 
@@ -137,17 +137,7 @@ def tally_group(work: Work, group: Group, sweep_pass: Pass, kept: Kept) -> Tally
             kept.offer_tile(tile)
         elif problem.request.early:
             kept.offer_terms(work, area, found)
-    return _joined([tallies[start] for start in sorted(tallies)]) if tallies else None
-
-
-def _joined(parts: list[Tally]) -> Tally:
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    sums = type(first.sums)(*map(torch.cat, zip(*(part.sums for part in parts), strict=True)))
-    peaks = first.peaks and Peaks(*map(torch.cat, zip(*(part.peaks for part in parts), strict=True)))  # type: ignore[misc]
-    candidates = None if first.candidates is None else torch.cat([part.candidates for part in parts])  # type: ignore[misc]
-    return Tally(sums, peaks, candidates)
+    return joined([tallies[start] for start in sorted(tallies)]) if tallies else None
 
 
 def _slopes(work: Work, terms: Terms, anchors: range, dim: int) -> dict[str, Tensor]:
@@ -164,13 +154,13 @@ def _slopes(work: Work, terms: Terms, anchors: range, dim: int) -> dict[str, Ten
 
 
 def _coefficients(work: Work, area: Area, found: dict[int, Terms]) -> Tensor:
-    """Σ slope · term, over the directions."""
-    total = None
-    for dim, terms in found.items():
-        for name, slope in _slopes(work, terms, area.anchors(dim), dim).items():
-            term = getattr(terms.values, name)
-            total = term * slope if total is None else total.addcmul_(term, slope)
-    assert total is not None
+    """Σ slope · term, over the directions. It uses the terms up."""
+    slopes = {dim: _slopes(work, terms, area.anchors(dim), dim) for dim, terms in found.items()}
+    parts = [(getattr(found[dim].values, name), slope) for dim in found for name, slope in slopes[dim].items()]
+    (term, slope), *others = parts
+    total = term * slope if any(other is term for other, _ in others) else term.mul_(slope)
+    for term, slope in others:
+        total.addcmul_(term, slope)
     return total.to(work.product_dtype)
 
 

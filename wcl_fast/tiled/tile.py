@@ -1,4 +1,4 @@
-"""From a tile of dot products to a loss's terms and sums. `wcl_kernels.pairs` does the same in Triton."""
+"""From a tile of dot products to a loss's terms. `wcl_kernels.pairs` does the same in Triton."""
 
 import functools
 import math
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from wcl_kernels import expression, op
 from wcl_kernels.expression import WeightInputs
-from wcl_kernels.maths import LN2, NO_PEAK, Pair, Pass, Peaks, Record, Value, returned_type
+from wcl_kernels.maths import LN2, NO_PEAK, Pair, Pass, Peaks, Record, Value
 from wcl_kernels.problem import Given, Numbers, Operands, Problem, Sweep
 
 ROWS, COLUMNS = 1, 0  # the dimension that is summed when the rows, or the columns, are the anchors
+_NO_FIELDS: dict[str, Any] = dict.fromkeys(Pair._fields)
 
 
 class Area(NamedTuple):
@@ -45,6 +46,16 @@ class Work(NamedTuple):
 
     def block(self, matrix: Tensor, span: range) -> Tensor:
         return matrix[span.start : span.stop].to(self.product_dtype)
+
+
+class Rule(NamedTuple):
+    """How a tile's pairs count in one direction."""
+
+    dots: Tensor  # with the pairs of no weight left out
+    guide_dots: Any
+    alike: Tensor | None
+    weight: Tensor | None
+    candidates: Tensor | None  # counted, if they differ from anchor to anchor
 
 
 class Terms(NamedTuple):
@@ -132,111 +143,94 @@ class Tile:
         weight = expression.evaluate(work.problem.spec.steps, inputs, constants).to(self.dots.dtype)
         return weight.where(weight >= 0, math.nan).where(counts != 0, 0)
 
-    def terms(self, sweep_pass: Pass, dim: int, finds_peaks: bool) -> Terms:
-        work, problem, loss = self.work, self.work.problem, self.work.problem.loss
-        anchors, reads, bounded = self.area.anchors(dim), names_read(sweep_pass.terms), problem.request.bounded
-        dots, guide_dots = self.dots, self.guide_dots
+    def _counts(self, sweep_pass: Pass, dim: int) -> Tensor:
+        """How often each pair counts."""
+        problem = self.work.problem
+        counts = _ones_where(torch.ne, self.dots, sweep_pass.ignored_at, self.dots)
+        if not problem.has_copies:
+            return counts
+        candidate = self.work.record(Given, 0, self.area.anchors(1 - dim), 1 - dim)
+        if problem.loss.by_id and self.same_id is not None:  # a positive counts once
+            return counts.mul_(candidate.live.where(self.same_id.bool(), candidate.copies))
+        return counts.mul_(candidate.copies)
+
+    def _rule(self, sweep_pass: Pass, dim: int) -> Rule:
+        problem, dots, guide_dots = self.work.problem, self.dots, self.guide_dots
         weighted = problem.has_copies or bool(problem.spec.steps)
-        counted = loss.counts and sweep_pass is loss.sums and problem.uneven
+        counted = problem.loss.counts and sweep_pass is problem.loss.sums and problem.uneven
+        if not (weighted or counted):
+            return Rule(dots, guide_dots, self.same_id, None, None)
+        weight = counts = self._counts(sweep_pass, dim)
+        candidates = counts.sum(dim) if counted else None
+        if not weighted:
+            return Rule(dots, guide_dots, self.same_id, None, candidates)
+        if problem.spec.steps:
+            weight = counts * self._own_weight(self.work.record(Given, 0, self.area.anchors(dim), dim), counts)
+        weightless = weight == 0
+        if guide_dots is not None and not problem.spec.steps:
+            guide_dots = guide_dots.masked_fill(weightless, sweep_pass.ignored_at)
+        alike = self.same_id.masked_fill(weightless, 0) if problem.loss.by_id and self.same_id is not None else None
+        return Rule(dots.masked_fill(weightless, sweep_pass.ignored_at), guide_dots, alike, weight, candidates)
 
-        weight = candidates = None
-        if weighted or counted:
-            counts = _ones_where(torch.ne, dots, sweep_pass.ignored_at, dots)
-            if problem.has_copies:
-                candidate = work.record(Given, 0, self.area.anchors(1 - dim), 1 - dim)
-                by_id = loss.by_id and self.same_id is not None
-                counts *= candidate.live.where(self.same_id.bool(), candidate.copies) if by_id else candidate.copies
-            candidates = counts.sum(dim) if counted else None
-            if weighted:
-                weight = counts
-                if problem.spec.steps:
-                    weight = counts * self._own_weight(work.record(Given, 0, anchors, dim), counts)
-                unweighted = weight == 0
-                dots = dots.masked_fill(unweighted, sweep_pass.ignored_at)
-                if guide_dots is not None and not problem.spec.steps:
-                    guide_dots = guide_dots.masked_fill(unweighted, sweep_pass.ignored_at)
+    def _bounded_powers(self, rule: Rule, reads: frozenset[str]) -> dict[str, Tensor]:
+        problem, fields = self.work.problem, {"exponent": rule.dots}
+        spare = rule.weight is None and not problem.uneven and _reads_only_powers(problem.loss.passes)
+        for name, dots in (("e", rule.dots), ("guide_e", rule.guide_dots)):
+            if name in reads:
+                fields[name] = self._bounded_power(name, dots, spare) if rule.weight is None else dots.exp2()
+        return fields
 
-        fields: dict[str, Any] = dict.fromkeys(Pair._fields) | {"options": work.numbers.options, "alike": self.same_id}
-        peaks = None
-        if loss.exponential and bounded:
-            spare = not (weighted or problem.uneven) and _reads_only_powers(loss.passes)
-            fields["exponent"] = dots
-            for name, source in (("e", dots), ("guide_e", guide_dots)):
-                if name in reads:
-                    fields[name] = source.exp2() if weighted else self._bounded_power(name, source, spare)
-        elif loss.exponential:
-            if finds_peaks and sweep_pass.rescale:
-                main = dots.amax(dim, keepdim=True).clamp_min_(NO_PEAK)
-                guide = guide_dots.amax(dim, keepdim=True).clamp_min_(NO_PEAK) if sweep_pass.guide_peak else main
-                used, peaks = Peaks(main, guide), Peaks(main.squeeze(dim), guide.squeeze(dim))
-            else:
-                used = work.record(Peaks, problem.stats_rows.peaks, anchors, dim)
-            if "e" in reads:
-                fields["exponent"] = dots - used.main
-                # Where a positive can be the peak, negatives far below it make up the whole of a tiny loss.
-                fields["e"] = op.flushed_exp2(fields["exponent"], -100.0 if loss.by_id else -60.0)
-            if "guide_e" in reads:
-                fields["guide_e"] = op.flushed_exp2(guide_dots - used.guide)
+    def _shifted_powers(self, rule: Rule, reads: frozenset[str], peaks: Peaks, dim: int) -> dict[str, Tensor]:
+        fields = {}
+        if "e" in reads:
+            fields["exponent"] = rule.dots - peaks.main.unsqueeze(dim)
+            # Where a positive can be the peak, negatives far below it make up the whole of a tiny loss.
+            fields["e"] = op.flushed_exp2(fields["exponent"], -100.0 if self.work.problem.loss.by_id else -60.0)
+        if "guide_e" in reads:
+            fields["guide_e"] = op.flushed_exp2(rule.guide_dots - peaks.guide.unsqueeze(dim))
+        return fields
+
+    def _plain_fields(self, rule: Rule, reads: frozenset[str], dim: int) -> dict[str, Any]:
+        work, problem, anchors = self.work, self.work.problem, self.area.anchors(dim)
+        fields: dict[str, Any] = {"options": work.numbers.options, "alike": rule.alike}
         if "cos" in reads:
-            fields["cos"] = self._cosines(dots)
+            fields["cos"] = self._cosines(rule.dots)
         if "guide_cos" in reads:
-            fields["guide_cos"] = self._cosines(guide_dots)
+            fields["guide_cos"] = self._cosines(rule.guide_dots)
         if "logit" in reads:
-            fields["logit"] = self._logits(dots)
+            fields["logit"] = self._logits(rule.dots)
         if "positive" in reads:
             fields["positive"] = work.record(Given, 0, anchors, dim).positive
         if "norms" in reads:
-            fields["norms"] = work.record(loss.norms_type, problem.stats_rows.norms, anchors, dim)
+            fields["norms"] = work.record(problem.loss.norms_type, problem.stats_rows.norms, anchors, dim)
         if "column" in reads:
-            span, side = self.area.anchors(1 - dim), self.area.sweep.columns
-            first = span.start - side.whole.start
-            fields["column"] = torch.arange(first, first + len(span), dtype=dots.dtype, device=dots.device)
+            span = self.area.anchors(1 - dim)
+            first = span.start - self.area.sweep.columns.whole.start
+            fields["column"] = torch.arange(first, first + len(span), dtype=rule.dots.dtype, device=rule.dots.device)
+        return fields
+
+    def terms(self, sweep_pass: Pass, dim: int, finds_peaks: bool) -> Terms:
+        problem, reads, rule = self.work.problem, names_read(sweep_pass.terms), self._rule(sweep_pass, dim)
+        shifted = problem.loss.exponential and not problem.request.bounded
+        fields, own_peaks = _NO_FIELDS | self._plain_fields(rule, reads, dim), None
+        if shifted:
+            if finds_peaks and sweep_pass.rescale:
+                main = rule.dots.amax(dim).clamp_min_(NO_PEAK)
+                guide = rule.guide_dots.amax(dim).clamp_min_(NO_PEAK) if sweep_pass.guide_peak else main
+                own_peaks = Peaks(main, guide)
+            peaks = own_peaks or self.work.record(Peaks, problem.stats_rows.peaks, self.area.anchors(dim))
+            fields |= self._shifted_powers(rule, reads, peaks, dim)
+        elif problem.loss.exponential:
+            fields |= self._bounded_powers(rule, reads)
 
         values = sweep_pass.terms(Pair(**fields))
-        if weight is not None and not sweep_pass.picks:
-            values = type(values)(*(value * weight for value in values))
-        directed = weighted or counted or (loss.exponential and not bounded) or reads & {"positive", "norms", "column"}
-        return Terms(values, peaks, candidates, not directed)
+        if rule.weight is not None and not sweep_pass.picks:
+            values = type(values)(*(value * rule.weight for value in values))
+        ruled = rule.weight is not None or rule.candidates is not None
+        directed = shifted or ruled or reads & {"positive", "norms", "column"}
+        return Terms(values, own_peaks, rule.candidates, undirected=not directed)
 
 
 @functools.cache
 def _reads_only_powers(passes: tuple[Pass, ...]) -> bool:
     return not any(names_read(each.terms) & {"cos", "guide_cos", "logit", "exponent"} for each in passes)
-
-
-class Tally(NamedTuple):
-    """Partial results of a pass, with an entry for each of some anchors."""
-
-    sums: Record
-    peaks: Peaks | None
-    candidates: Tensor | None
-
-
-def tally_of(terms: Terms, sweep_pass: Pass, dim: int) -> Tally:
-    kind = type(terms.values)
-    if sweep_pass.picks:
-        key, index = terms.values.key.max(dim)
-        return Tally(kind(key=key, column=terms.values.column[index]), None, None)
-    return Tally(kind(*[value.sum(dim) for value in terms.values]), terms.peaks, terms.candidates)
-
-
-def empty_tally(sweep_pass: Pass, like: Tensor) -> Tally:
-    kind = returned_type(sweep_pass.terms)
-    return Tally(kind(*[torch.zeros_like(like)] * len(kind._fields)), None, None)
-
-
-def shift_between(old: Peaks, new: Peaks) -> Peaks:
-    return Peaks(old.main - new.main, old.guide - new.guide)
-
-
-def merged(a: Tally, b: Tally, sweep_pass: Pass, options: Record) -> Tally:
-    kind, first, second, peaks = type(a.sums), a.sums, b.sums, None
-    if sweep_pass.picks:
-        better = second.key > first.key
-        return Tally(kind(*(torch.where(better, y, x) for x, y in zip(first, second, strict=True))), None, None)
-    if a.peaks and b.peaks and sweep_pass.rescale:
-        peaks = Peaks(*map(torch.maximum, a.peaks, b.peaks))
-        first = sweep_pass.rescale(first, shift_between(a.peaks, peaks), options)
-        second = sweep_pass.rescale(second, shift_between(b.peaks, peaks), options)
-    candidates = None if a.candidates is None or b.candidates is None else a.candidates + b.candidates
-    return Tally(kind(*map(torch.add, first, second)), peaks, candidates)
