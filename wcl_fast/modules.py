@@ -4,12 +4,13 @@ What changes from batch to batch, such as `mask` or `guide`, goes to `forward` a
 """
 
 import copy
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from torch import Tensor, nn
 
 from wcl_fast import checks, options
 from wcl_fast.losses import bias_amplifying, mined, softmax, supervised, towers
+from wcl_fast.memory_bank import BankSize, bank_of
 from wcl_fast.options import Common
 from wcl_fast.reference import PairWeight
 from wcl_kernels.problem import Scalar
@@ -82,17 +83,44 @@ class BiasAmplifyingLoss(Loss):
 
 
 class NTXentLoss(Loss):
-    """`nt_xent_loss` as a module, with its arguments and shapes.
+    """`nt_xent_loss` as a module, or with a memory bank MoCo's loss. It takes the arguments of lightly's class.
 
-    >>> wcl_fast.NTXentLoss(temperature=0.5)(torch.eye(4), torch.eye(4), ids=torch.tensor([7, 7, 8, 9]))
-    tensor(0.5135)
+    With a bank, the anchors are the B rows of `z1`, their positives are those of `z2`, and only the bank's rows are
+    negatives. `z2` then joins the bank, if `z1` gets a gradient. Of the per-sample keywords, only `mask` applies.
+
+    Args:
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        memory_bank_size: 0 for no bank, (K, D) for K rows of width D, or K to take the first batch's width.
+        gather_distributed: Draw the negatives from every rank, or fill the bank from every rank.
+        pair_weight: A function that gives each negative's exponential a weight: see `wcl_fast.op`.
+        **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
+
+    Example:
+        >>> wcl_fast.NTXentLoss(temperature=0.5)(torch.eye(4), torch.eye(4), ids=torch.tensor([7, 7, 8, 9]))
+        tensor(0.5135)
+        >>> moco = wcl_fast.NTXentLoss(0.1, memory_bank_size=(4096, 128))
+        >>> moco(torch.randn(32, 128, requires_grad=True), torch.randn(32, 128)).backward()
+        >>> moco.memory_bank.bank_ptr
+        tensor([32])
     """
 
-    def __init__(self, temperature: Scalar = 0.5, *, pair_weight: PairWeight = None, **common: Unpack[Common]) -> None:
-        super().__init__(common, temperature=temperature, pair_weight=pair_weight)
+    def __init__(
+        self,
+        temperature: Scalar = 0.5,
+        memory_bank_size: BankSize = 0,
+        gather_distributed: bool = False,
+        *,
+        pair_weight: PairWeight = None,
+        **common: Any,
+    ) -> None:
+        common["gather_distributed"] = gather_distributed
+        super().__init__(cast(Common, common), temperature=temperature, pair_weight=pair_weight)
+        self.memory_bank = bank_of(memory_bank_size)
 
     def forward(self, z1: Tensor, z2: Tensor, **per_batch: Any) -> Tensor:
-        return softmax.nt_xent_loss(z1, z2, **self.options(), **per_batch)
+        if self.memory_bank is None:
+            return softmax.nt_xent_loss(z1, z2, **self.options(), **per_batch)
+        return self.memory_bank.loss(z1, z2, self.options(), per_batch)
 
 
 class DebiasedLoss(Loss):
