@@ -1,32 +1,15 @@
 """Values and gradients equal those of the packages that users come from."""
 
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import wcl_fast
 from bench.cases import CASES
-from tests.support import DEVICE, assert_near, make
+from tests.integration.peers import ONE_WORKER, compare, peer
+from tests.support import DEVICE, make
 
-pytestmark = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
-
-
-def peer(name):
-    """`make test` installs every peer, so there a missing one is an error. A bare GPU machine may lack them."""
-    os.environ.setdefault("LIGHTLY_DID_VERSION_CHECK", "True")  # importing lightly otherwise contacts its maker
-    return pytest.importorskip(name) if DEVICE == "cuda" else __import__(name, fromlist=["_"])
-
-
-def compare(ours, theirs, *leaves, tolerance=2e-5):
-    """Ours in float32 against theirs in float64."""
-    found, expected = (
-        [loss := function(*x), *torch.autograd.grad(loss, x, materialize_grads=True)]
-        for function, dtype in ((ours, torch.float32), (theirs, torch.float64))
-        for x in [[torch.as_tensor(leaf, device=DEVICE).detach().to(dtype).requires_grad_() for leaf in leaves]]
-    )
-    assert_near(found, expected, tolerance)
+pytestmark = [ONE_WORKER, pytest.mark.parametrize("backend", ["reference", "torch", "triton"])]
 
 
 def views(name="nt-xent", **options):
@@ -69,6 +52,13 @@ def test_info_nce_pytorch(backend):
     compare(ours, with_in_batch_negatives, *views("info-nce-queue"))
 
 
+@pytest.mark.parametrize(("mode", "shape"), [("unpaired", (7, 10)), ("paired", (13, 3, 10))])
+def test_info_nce_pytorch_with_negatives(backend, mode, shape):
+    ours = wcl_fast.InfoNCELoss(0.1, in_batch=False, backend=backend)
+    negatives = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    compare(ours, peer("info_nce").InfoNCE(negative_mode=mode), *views(), negatives)
+
+
 @pytest.mark.parametrize("scale", [1 / 0.07, 100.0])
 @pytest.mark.parametrize(("name", "bias"), [("ClipLoss", []), ("SigLipLoss", [-10.0])])
 def test_open_clip(backend, name, bias, scale):
@@ -86,3 +76,20 @@ def test_open_clip(backend, name, bias, scale):
     settings |= {"dist_impl": None} if bias else {"local_loss": True, "gather_with_grad": True}
     pair = getattr(wcl_fast, name)(**settings, backend=backend), getattr(peer("open_clip.loss"), name)(**settings)
     compare(*map(as_the_training_loop_calls, pair), *views(), scale, *bias)
+
+
+@pytest.mark.parametrize(("name", "bias"), [("ClipLoss", []), ("SigLipLoss", [-1.0])])
+def test_open_clip_on_features_of_any_length(backend, name, bias):
+    ours = getattr(wcl_fast, name)(normalize=False, backend=backend)
+    compare(ours, getattr(peer("open_clip.loss"), name)(), *views(), 0.5, *bias)
+
+
+def test_ids_replace_an_open_clip_subclass_that_shares_the_target(backend):
+    ids = torch.tensor([0, 0, 1, 2, 2, 2, *range(3, 10)], device=DEVICE)
+
+    class SharedCaptions(peer("open_clip.loss").ClipLoss):
+        def get_ground_truth(self, device, num_logits):
+            return F.normalize((ids[:, None] == ids).double(), p=1)
+
+    ours = wcl_fast.ClipLoss(normalize=False, same_id="positive", backend=backend)
+    compare(lambda *inputs: ours(*inputs, ids=ids), SharedCaptions(), *views(), 0.5)
