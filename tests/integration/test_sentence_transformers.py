@@ -1,0 +1,170 @@
+"""The two ranking losses against sentence-transformers' own, on embeddings and on a model of one layer."""
+
+import inspect
+from functools import partial
+
+import pytest
+import torch
+
+from tests.integration.peers import ONE_WORKER, compare, dense_model, flat_gradient, peer, ranking_losses
+from tests.support import DEVICE, assert_near, python
+
+pytestmark = ONE_WORKER
+
+PLAIN, CACHED = "MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"
+BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
+MODES = [None, "in_batch_negatives", "hard_negatives", "all_negatives"]
+
+
+def columns(count, rows=9, width=6):
+    """Rows that lie near those of the other columns, but not so near that the loss vanishes."""
+    generator = torch.Generator().manual_seed(0)
+    shared, own = torch.randn(rows, width, generator=generator), torch.randn(count, rows, width, generator=generator)
+    return (0.5 * shared + own).to(DEVICE).unbind()
+
+
+def features(count=3):
+    return [{"sentence_embedding": column} for column in columns(count)]
+
+
+def from_embeddings(backend="auto", **options):
+    ours, theirs = (module.MultipleNegativesRankingLoss(None, **options) for module in ranking_losses())
+    ours.backend = backend
+    return [lambda *x, loss=loss: loss.compute_loss_from_embeddings(list(x), None) for loss in (ours, theirs)]
+
+
+@pytest.mark.parametrize("name", [PLAIN, CACHED])
+def test_the_signature_and_the_model_cards_entries_are_the_originals(name):
+    ours, theirs = (getattr(module, name) for module in ranking_losses())
+    found, expected = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()] for cls in (ours, theirs)
+    )
+    assert found == expected
+    ours, theirs = (cls(dense_model(), 7.0, hardness_mode="all_negatives", **BOTH_WAYS) for cls in (ours, theirs))
+    assert ours.get_config_dict() == theirs.get_config_dict() and ours.citation == theirs.citation
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("directions", [{}, BOTH_WAYS], ids=["one way", "both ways"])
+@pytest.mark.parametrize(("similarity", "scale"), [("cos_sim", 20.0), ("dot_score", 1.0)])
+@pytest.mark.parametrize("count", [2, 4])
+def test_each_option(mode, directions, similarity, scale, count):
+    similarity = getattr(peer("sentence_transformers.util"), similarity)
+    options = {"scale": scale, "similarity_fct": similarity, "hardness_mode": mode, "hardness_strength": 5.0}
+    compare(*from_embeddings(**options, **directions), *columns(count))
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("mode", [None, "in_batch_negatives"])
+def test_the_other_back_ends(backend, mode):
+    compare(*from_embeddings(backend, hardness_mode=mode, hardness_strength=9.0, **BOTH_WAYS), *columns(3))
+
+
+def test_hardness_on_dot_products_whose_exponential_overflows():
+    dot = peer("sentence_transformers.util").dot_score
+    losses = from_embeddings(scale=1.0, similarity_fct=dot, hardness_mode="all_negatives", hardness_strength=9.0)
+    compare(*losses, *(3 * column for column in columns(3)), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batch_of_one_row(mode):
+    compare(*from_embeddings(scale=2.0, hardness_mode=mode, hardness_strength=5.0), *columns(3, rows=1))
+
+
+@pytest.mark.parametrize("mode", [None, "all_negatives"])
+def test_a_learnt_scale(mode):
+    def loss(module, scale, *embeddings):
+        built = module.MultipleNegativesRankingLoss(None, scale, hardness_mode=mode, hardness_strength=5.0)
+        return built.compute_loss_from_embeddings(list(embeddings), None)
+
+    compare(*(partial(loss, module) for module in ranking_losses()), 7.0, *columns(3))
+
+
+def step(module, name, matryoshka=False, **options):
+    """The loss and the gradient under an upstream factor, and the loss in an evaluation."""
+    model = dense_model()
+    loss = getattr(module, name)(model, **options)
+    if matryoshka:
+        loss = ranking_losses()[1].MatryoshkaLoss(model, loss, [8, 4, 2], [1, 0.5, 2])
+    value = loss(features(), None)
+    (value / 3).backward()
+    with torch.no_grad():
+        return [value.detach(), flat_gradient(model), loss(features(), None)]
+
+
+@pytest.mark.parametrize("matryoshka", [False, True])
+@pytest.mark.parametrize("options", [{}, {"hardness_mode": "hard_negatives", "hardness_strength": 5.0, **BOTH_WAYS}])
+def test_cached_and_plain_steps_equal_the_plain_original(matryoshka, options):
+    ours, theirs = ranking_losses()
+    expected = step(theirs, PLAIN, matryoshka, **options)
+    assert_near(step(ours, PLAIN, matryoshka, **options), expected)
+    assert_near(step(ours, CACHED, matryoshka, mini_batch_size=4, **options), expected)
+
+
+def test_the_progress_bar_counts_the_mini_batches(capsys):
+    step(ranking_losses()[0], CACHED, mini_batch_size=4, show_progress_bar=True)
+    assert "9/9" in capsys.readouterr().err
+
+
+def test_a_learnt_scale_in_the_cached_loss_is_right_or_refused():
+    ours, theirs = ranking_losses()
+    scales = [torch.nn.Parameter(torch.tensor(7.0)) for _ in range(2)]
+    step(ours, CACHED, scale=scales[0], mini_batch_size=4)
+    step(theirs, PLAIN, scale=scales[1])
+    assert_near([scales[0].grad], [scales[1].grad])
+    with pytest.raises(ValueError, match="scale cannot be learnt in a cached loss under MatryoshkaLoss"):
+        step(ours, CACHED, matryoshka=True, scale=scales[0])
+
+
+@pytest.mark.parametrize("name", [PLAIN, CACHED])
+def test_attributes_and_the_models_similarity_are_read_in_each_step(name):
+    ours, theirs = ranking_losses()
+    model = dense_model()
+    losses = [cls(model, similarity_fct=model.similarity) for cls in (getattr(ours, name), getattr(theirs, PLAIN))]
+    for model.similarity_fn_name, scale in (("cosine", 20.0), ("dot", 2.0)):
+        losses[0].scale = losses[1].scale = scale
+        assert_near(*([loss(features(), None)] for loss in losses))
+    model.similarity_fn_name = "euclidean"
+    with pytest.raises(ValueError, match="similarity_fct=euclidean_sim is not supported"):
+        losses[0](features(), None)
+
+
+@pytest.mark.parametrize("name", [PLAIN, CACHED])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"directions": ("query_to_doc", "query_to_query")}, "directions=.*query_to_query.* is not supported"),
+        ({"directions": ("query_to_doc", "doc_to_doc")}, "directions=.*doc_to_doc.* is not supported"),
+        ({"directions": BOTH_WAYS["directions"]}, "partition_mode='joint' is not supported with two directions"),
+        ({"similarity_fct": torch.cdist}, "similarity_fct=cdist is not supported"),
+    ],
+)
+def test_an_unsupported_option_is_refused_by_name(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(ranking_losses()[0], name)(dense_model(), **options)
+
+
+def test_bad_input_is_refused():
+    cached = ranking_losses()[0].CachedMultipleNegativesRankingLoss
+    with pytest.raises(TypeError, match="Mine overrides embed_minibatch, which wcl_fast never calls"):
+        type("Mine", (cached,), {"embed_minibatch": print})(dense_model())
+    with pytest.raises(ValueError, match="mini_batch_size must be a positive integer, got 0"):
+        cached(dense_model(), mini_batch_size=0)
+    ours, _ = from_embeddings(hardness_mode="all_negatives", hardness_strength=1.0)
+    with pytest.raises(ValueError, match="at least 2 columns"):
+        ours(*columns(1))
+    with pytest.raises(ValueError, match="all columns must have one shape"):
+        ours(*columns(2), *columns(1, rows=1))
+
+
+def test_the_library_imports_no_peer_and_the_integration_says_what_to_install():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["sentence_transformers", "transformers", "lightly", "open_clip"]))
+import wcl_fast
+try:
+    import wcl_fast.integrations.sentence_transformers
+except ImportError as error:
+    print(error)
+"""
+    assert 'pip install "sentence-transformers[train]' in python("-c", script)

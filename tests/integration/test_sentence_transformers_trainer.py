@@ -1,0 +1,57 @@
+"""In sentence-transformers' trainer on MiniLM, with dropout, our losses give the original's values and gradients."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.integration.peers import ONE_WORKER, peer, ranking_losses
+from tests.integration.peers_trainer import TRIPLETS, minilm, reset_accelerate, train
+from tests.support import DEVICE, assert_near
+
+pytestmark = ONE_WORKER
+
+
+@pytest.fixture(autouse=True)
+def poisoned_buffers():
+    """Filling each of a transformer's buffers is slow, and other tests cover the losses' own."""
+    yield
+    reset_accelerate()
+
+
+def plain(module, model):
+    return module.MultipleNegativesRankingLoss(model)
+
+
+def cached(module, model):
+    return module.CachedMultipleNegativesRankingLoss(model, mini_batch_size=3)
+
+
+def under_matryoshka(module, model):
+    return ranking_losses()[1].MatryoshkaLoss(model, plain(module, model), [384, 64], [1, 0.5])
+
+
+def cached_by_tokens_under_matryoshka(module, model):
+    loss = module.CachedMultipleNegativesRankingLoss(model, mini_batch_num_tokens=30)
+    return ranking_losses()[1].MatryoshkaLoss(model, loss, [384, 64], [1, 0.5])
+
+
+@pytest.mark.parametrize("build", [plain, cached, under_matryoshka, cached_by_tokens_under_matryoshka])
+def test_two_steps_of_two_batches_each(build, tmp_path):
+    (_, found), (_, expected) = (train(partial(build, module), tmp_path) for module in ranking_losses())
+    assert len(found) == 3 and found[-1].min() > 0.1
+    assert_near(found, expected, 1e-4)
+
+
+def test_the_trained_model_saves_and_loads_with_its_card(tmp_path):
+    model, _ = train(partial(cached, ranking_losses()[0]), tmp_path, max_steps=1)
+    model.save(str(tmp_path / "model"))
+    loaded = peer("sentence_transformers").SentenceTransformer(str(tmp_path / "model"), device=DEVICE)
+    found, expected, untrained = (
+        m.encode(TRIPLETS["anchor"], convert_to_tensor=True) for m in (loaded, model, minilm())
+    )
+    torch.testing.assert_close(found, expected)
+    assert not torch.allclose(found, untrained, atol=1e-4)
+    card = (tmp_path / "model" / "README.md").read_text()
+    assert "wcl_fast.integrations.sentence_transformers.CachedMultipleNegativesRankingLoss" in card
+    assert "loss:CachedMultipleNegativesRankingLoss" in card and '"mini_batch_size": 3' in card
