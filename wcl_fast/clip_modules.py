@@ -1,7 +1,7 @@
 """CLIP and SigLIP as modules that open_clip's training loop can build and call.
 
 open_clip's `local_loss`, `gather_with_grad`, `cache_labels`, `dist_impl` and `chunk_size` choose among ways to divide
-the work. They are kept as attributes and have no effect: there is one way here, and it gives the whole batch's gradient.
+the work. They are kept as attributes and have no effect: the one way here gives the whole batch's gradient.
 """
 
 from typing import Any, NoReturn, Unpack

@@ -18,15 +18,17 @@ TRIPLETS = {
 
 
 @functools.cache
-def minilm(layers=6):
+def minilm(layers):
     package = peer("sentence_transformers")
     card = package.SentenceTransformerModelCardData(local_files_only=True, generate_widget_examples=False)
     config = {"num_hidden_layers": layers}
-    return package.SentenceTransformer(MINILM, device=DEVICE, model_card_data=card, config_kwargs=config)
+    model = package.SentenceTransformer(MINILM, device=DEVICE, model_card_data=card, config_kwargs=config)
+    model[0].auto_model.get_input_embeddings().requires_grad_(False)  # its gradient would take most of the time
+    return model
 
 
-def train(build_loss, folder, layers=6, **arguments):
-    """Train a copy, accumulating over two batches. Returns it, and each step's gradient and logged loss."""
+def train(build_loss, folder, layers, **arguments):
+    """Train a copy of its first layers, accumulating over two batches. Returns it, the gradients and the losses."""
     package, model, gradients = peer("sentence_transformers"), copy.deepcopy(minilm(layers)), []
 
     class KeepGradients(peer("transformers").TrainerCallback):

@@ -13,8 +13,7 @@ pytestmark = ONE_WORKER
 
 
 @pytest.fixture(autouse=True)
-def poisoned_buffers():
-    """Filling each of a transformer's buffers is slow, and other tests cover the losses' own."""
+def clean_accelerate():
     yield
     reset_accelerate()
 
@@ -36,19 +35,21 @@ def cached_by_tokens_under_matryoshka(module, model):
     return ranking_losses()[1].MatryoshkaLoss(model, loss, [384, 64], [1, 0.5])
 
 
-@pytest.mark.parametrize("build", [plain, cached, under_matryoshka, cached_by_tokens_under_matryoshka])
-def test_two_steps_of_two_batches_each(build, tmp_path):
-    (_, found), (_, expected) = (train(partial(build, module), tmp_path) for module in ranking_losses())
+@pytest.mark.parametrize(
+    ("build", "layers"), [(plain, 6), (cached, 6), (under_matryoshka, 1), (cached_by_tokens_under_matryoshka, 1)]
+)
+def test_two_steps_of_two_batches_each(build, layers, tmp_path):
+    (_, found), (_, expected) = (train(partial(build, module), tmp_path, layers) for module in ranking_losses())
     assert len(found) == 3 and found[-1].min() > 0.1
     assert_near(found, expected, 1e-4)
 
 
 def test_the_trained_model_saves_and_loads_with_its_card(tmp_path):
-    model, _ = train(partial(cached, ranking_losses()[0]), tmp_path, max_steps=1)
+    model, _ = train(partial(cached, ranking_losses()[0]), tmp_path, layers=1, max_steps=1)
     model.save(str(tmp_path / "model"))
     loaded = peer("sentence_transformers").SentenceTransformer(str(tmp_path / "model"), device=DEVICE)
     found, expected, untrained = (
-        m.encode(TRIPLETS["anchor"], convert_to_tensor=True) for m in (loaded, model, minilm())
+        m.encode(TRIPLETS["anchor"], convert_to_tensor=True) for m in (loaded, model, minilm(1))
     )
     torch.testing.assert_close(found, expected)
     assert not torch.allclose(found, untrained, atol=1e-4)

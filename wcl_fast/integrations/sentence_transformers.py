@@ -5,7 +5,7 @@ the model card are the original's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -192,7 +192,8 @@ class CachedMultipleNegativesRankingLoss(original.CachedMultipleNegativesRanking
         # wide enough for gradients that no GradScaler has scaled yet, and these are then tied to the columns.
         leaves = [x.detach().to(torch.promote_types(x.dtype, torch.float32)).requires_grad_() for x in columns]
         value = self.calculate_loss([[leaf] for leaf in leaves], labels, with_backward=True)
-        link = torch.stack([(column * leaf.grad).sum() for column, leaf in zip(columns, leaves, strict=True)]).sum()
+        gradients = [cast(Tensor, leaf.grad) for leaf in leaves]
+        link = torch.stack([(x * gradient).sum() for x, gradient in zip(columns, gradients, strict=True)]).sum()
         return value.detach() + (link - link.detach())
 
 

@@ -1,0 +1,156 @@
+"""Our classes beside the peers' on two Gloo ranks: `python -m tests.integration.peers_ranks FOLDER`."""
+
+import datetime
+import gc
+import itertools
+import json
+import os
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+import wcl_fast
+from tests.integration import peers_trainer
+from tests.integration.peers import MoCo, peer, ranking_losses, train_moco
+from tests.support import assert_near
+
+BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
+
+
+def own_rows(columns, first_rank_rows):
+    rows = slice(first_rank_rows) if dist.get_rank() == 0 else slice(first_rank_rows, None)
+    return [column[rows] for column in columns]
+
+
+def value_and_gradients(loss, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    value = loss(*leaves)
+    value.backward()
+    return [value.detach(), *(leaf.grad for leaf in leaves)]
+
+
+def moco(gather, broadcast_buffers):
+    """Each rank starts with a bank of its own, which DDP's broadcast replaces by rank 0's."""
+    rank, records = dist.get_rank(), []
+    for criterion in (wcl_fast.NTXentLoss, peer("lightly.loss").NTXentLoss):
+        model = MoCo(partial(criterion, 0.2, (14, 8), gather), seed=rank)
+        wrapped = DistributedDataParallel(model, broadcast_buffers=broadcast_buffers)
+        records.append(train_moco(wrapped, [3, 4, 3, 3, 3, 8, 2], seed=10 + rank))
+    assert_near(*records)
+
+
+def moco_without_a_width():
+    model = DistributedDataParallel(MoCo(partial(wcl_fast.NTXentLoss, 0.2, 14, True, even_batches=True)))
+    *_, bank, pointer = train_moco(model, [3, 4, 3], seed=10 + dist.get_rank())
+    first_ranks = bank.clone()
+    dist.broadcast(first_ranks, 0)
+    assert bank.shape == (14, 8) and pointer == 6 and torch.equal(bank, first_ranks)
+
+
+def moco_with_uneven_ranks_and_padding():
+    """lightly cannot gather these, so it gets the whole batch."""
+    ours = MoCo(partial(wcl_fast.NTXentLoss, 0.2, (14, 8), True)).criterion
+    theirs = MoCo(partial(peer("lightly.loss").NTXentLoss, 0.2, (14, 8))).criterion
+    mask = torch.arange(7) != 1
+    for first_rank_rows in (5, 2, 7, 3):
+        z1, z2 = torch.randn(2, 7, 8)
+        *views, own_mask = own_rows((z1, z2, mask), first_rank_rows)
+        _, *found = value_and_gradients(partial(ours, mask=own_mask), views)
+        _, *whole = value_and_gradients(lambda a, b: theirs(a[mask], b[mask]), (z1, z2))
+        assert_near([x / 2 for x in found], own_rows(whole, first_rank_rows))
+        assert_near([ours.memory_bank.bank], [theirs.memory_bank.bank])
+
+
+def simclr():
+    views = own_rows(torch.randn(2, 8, 6), 4)
+    losses = wcl_fast.NTXentLoss(0.2, 0, True), peer("lightly.loss").NTXentLoss(0.2, 0, True)
+    assert_near(*(value_and_gradients(loss, views) for loss in losses))
+
+
+def open_clip(name, flags, towers_factor):
+    """As DDP does, this averages the ranks' losses and their gradients of the scalars."""
+    scalars = [torch.tensor(5.0)] + [torch.tensor(-2.0)] * (name == "SigLipLoss")
+    inputs, results = [*own_rows(torch.randn(2, 8, 6), 4), *scalars], []
+    for package in (wcl_fast, peer("open_clip.loss")):
+        loss = getattr(package, name)(rank=dist.get_rank(), world_size=2, **flags)
+        value, image, text, *of_scalars = value_and_gradients(
+            lambda image, text, *rest, loss=loss: loss(F.normalize(image), F.normalize(text), *rest), inputs
+        )
+        shared = torch.stack([value, *of_scalars])
+        dist.all_reduce(shared)
+        results.append((torch.cat([image, text]), *shared))
+    ours, theirs = results
+    assert_near(ours, [towers_factor * theirs[0], *theirs[1:]])
+
+
+def ranking_step(module, columns, **options):
+    loss = module.MultipleNegativesRankingLoss(None, hardness_strength=5.0, **options)
+    return value_and_gradients(lambda *x: loss.compute_loss_from_embeddings(list(x), None), columns)
+
+
+def ranking_losses_gather():
+    ours, theirs = ranking_losses()
+    modes = [None, "in_batch_negatives", "hard_negatives", "all_negatives"]
+    for mode, directions, count in itertools.product(modes, [{}, BOTH_WAYS], [2, 4]):
+        columns, step = torch.randn(count, 8, 6), partial(ranking_step, hardness_mode=mode, **directions)
+        assert_near(*(step(module, own_rows(columns, 4), gather_across_devices=True) for module in (ours, theirs)))
+        # The original needs even ranks. DDP would halve our gradients.
+        _, *uneven = step(ours, own_rows(columns, 5), gather_across_devices=True)
+        assert_near([x / 2 for x in uneven], own_rows(step(theirs, columns)[1:], 5))
+
+
+def cached_in_the_trainer():
+    def build(module, model):
+        loss = module.CachedMultipleNegativesRankingLoss(model, mini_batch_size=2, gather_across_devices=True)
+        return ranking_losses()[1].MatryoshkaLoss(model, loss, [384, 64])
+
+    place = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    options = {"layers": 1, "ddp_backend": "gloo", "ddp_find_unused_parameters": True}
+    (_, found), (_, expected) = (
+        peers_trainer.train(partial(build, module), sys.argv[1], **options) for module in ranking_losses()
+    )
+    assert len(found) == 2  # one step has used up the data, so the ranks did share it
+    assert_near(found, expected, 1e-4)
+
+
+SCENARIOS = {
+    "lightly, MoCo": partial(moco, gather=True, broadcast_buffers=True),
+    "lightly, MoCo, no broadcast": partial(moco, gather=True, broadcast_buffers=False),
+    "lightly, MoCo, a bank for each rank": partial(moco, gather=False, broadcast_buffers=False),
+    "lightly, MoCo, no width": moco_without_a_width,
+    "lightly, MoCo, uneven ranks": moco_with_uneven_ranks_and_padding,
+    "lightly, SimCLR": simclr,
+    "open_clip, default flags": partial(open_clip, "ClipLoss", {}, 2),
+    "open_clip, gather_with_grad": partial(open_clip, "ClipLoss", {"gather_with_grad": True}, 1),
+    "open_clip, both flags": partial(open_clip, "ClipLoss", {"local_loss": True, "gather_with_grad": True}, 1),
+    "open_clip, SigLIP": partial(open_clip, "SigLipLoss", {}, 1),
+    "sentence-transformers, gathering": ranking_losses_gather,
+    "sentence-transformers, trainer": cached_in_the_trainer,  # last, since Accelerate's state is global
+}
+
+
+def run_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
+    failures = dict.fromkeys(SCENARIOS, "")
+    for name, scenario in SCENARIOS.items():
+        torch.manual_seed(0)
+        try:
+            scenario()
+        except AssertionError:
+            failures[name] = f"rank {rank}\n{traceback.format_exc()}"
+    dist.destroy_process_group()
+    Path(folder, f"rank{rank}.json").write_text(json.dumps(failures))
+
+
+if __name__ == "__main__":
+    for slow_import in ("lightly.loss", "open_clip.loss", "sentence_transformers"):
+        peer(slow_import)  # once, and not in each rank
+    gc.freeze()  # or each rank's garbage collections would visit, and so copy, all that was imported
+    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=2, start_method="fork")
