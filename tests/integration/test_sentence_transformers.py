@@ -1,5 +1,6 @@
 """The two ranking losses against sentence-transformers' own, on embeddings and on a model of one layer."""
 
+import importlib
 import inspect
 from functools import partial
 
@@ -168,3 +169,12 @@ except ImportError as error:
     print(error)
 """
     assert 'pip install "sentence-transformers[train]' in python("-c", script)
+
+
+def test_the_benchmark_finds_our_loss_smaller(capsys):
+    ranking_losses()
+    importlib.import_module("bench.sentence_transformers").main(
+        ["--batch", "2048", "--width", "8", "--mini-batch-size", "1024", "--rounds", "1"]
+    )
+    ours, original, _ = (line.split("|") for line in capsys.readouterr().out.splitlines()[-3:])
+    assert float(ours[3]) == 1 and float(original[3]) > 2 and float(original[5]) > 0

@@ -1,0 +1,94 @@
+"""Our sentence-transformers losses beside the originals, from embeddings: `python -m bench.sentence_transformers`.
+
+Each step is a forward and a backward pass of the loss alone. The rounds take turns, so that the ratios of the times
+hold on a machine whose speed drifts.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers import __version__ as their_version
+from sentence_transformers.sentence_transformer import losses as theirs
+from sentence_transformers.sentence_transformer.modules import Normalize
+from torch import Tensor
+
+from bench.parity import relative
+from bench.tables import markdown
+from bench.timing import measure
+from wcl_fast.integrations import sentence_transformers as ours
+
+Step = Callable[[], list[Tensor]]  # returns the loss and each column's gradient
+
+
+def plain_step(loss: Any, columns: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [column.detach().requires_grad_() for column in columns]
+    value = loss.compute_loss_from_embeddings(leaves, None)
+    return [value.detach(), *torch.autograd.grad(value, leaves)]
+
+
+def cached_step(loss: Any, columns: Sequence[Tensor]) -> list[Tensor]:
+    """The stage between a cached loss's two runs of the model. The original works through it in mini-batches."""
+    leaves: list[Any] = [column.detach().requires_grad_() for column in columns]
+    value = loss.calculate_loss([[leaf] for leaf in leaves], with_backward=True)
+    return [value, *(leaf.grad for leaf in leaves)]
+
+
+def steps(columns: Sequence[Tensor], mini_batch_size: int) -> dict[str, Step]:
+    """The first is the one that the others are compared with."""
+    model = SentenceTransformer(modules=[Normalize()], device=measure.DEVICE)  # it is never run
+    cached = theirs.CachedMultipleNegativesRankingLoss(model, mini_batch_size=mini_batch_size)
+    return {
+        "wcl-fast, plain or cached": partial(plain_step, ours.MultipleNegativesRankingLoss(model), columns),
+        "Original": partial(plain_step, theirs.MultipleNegativesRankingLoss(model), columns),
+        f"Original, cached, mini-batches of {mini_batch_size}": partial(cached_step, cached, columns),
+    }
+
+
+def check_same(contenders: dict[str, Step]) -> None:
+    """This also warms each one up."""
+    (_, first), *others = contenders.items()
+    expected = first()
+    for name, step in others:
+        error = max(relative(found, wanted.double()) for found, wanted in zip(step(), expected, strict=True))
+        if not error <= 1e-3:
+            raise AssertionError(f"{name} computes another loss or gradient than ours: error {error:.2g}")
+
+
+def table(contenders: dict[str, Step], rounds: int) -> str:
+    peaks = [measure.peak_bytes(step) / measure.MIB for step in contenders.values()]
+    by_round = [[measure.time_once(step) for step in contenders.values()] for _ in range(rounds)]
+    times = [statistics.median(column) for column in zip(*by_round, strict=True)]
+    rows = [
+        (name, f"{peak:.1f}", f"{peak / peaks[0]:.2f}", f"{seconds:.3g}", f"{seconds / times[0]:.2f}")
+        for name, peak, seconds in zip(contenders, peaks, times, strict=True)
+    ]
+    return markdown(("Loss", "Peak MiB", "× ours", "Seconds", "× ours"), rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.sentence_transformers", description=__doc__)
+    parser.add_argument("--batch", type=int, default=16384)
+    parser.add_argument("--width", type=int, default=384)
+    parser.add_argument("--hard-negatives", type=int, default=0, help="columns beyond the queries and positives")
+    parser.add_argument("--mini-batch-size", type=int, default=32, help="of the original cached loss")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args(argv)
+    if min(args.batch, args.width, args.mini_batch_size, args.rounds) < 1 or args.hard_negatives < 0:
+        parser.error("--hard-negatives must be at least 0, and the other numbers at least 1")
+
+    generator = torch.Generator().manual_seed(0)
+    columns = torch.randn(2 + args.hard_negatives, args.batch, args.width, generator=generator).to(measure.DEVICE)
+    contenders = steps(columns.unbind(), args.mini_batch_size)
+    check_same(contenders)
+    setting = {"B": args.batch, "D": args.width, "columns": len(columns), "sentence-transformers": their_version}
+    print(", ".join(f"{name} {value}" for name, value in (setting | measure.environment()).items()), end="\n\n")
+    print(table(contenders, args.rounds))
+
+
+if __name__ == "__main__":
+    main()
