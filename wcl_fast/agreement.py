@@ -33,13 +33,13 @@ def _needs_gradient(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
-def describe(loss: str, names: Inputs, inputs: Inputs, options: dict[str, Any]) -> dict[str, Any]:
+def describe(loss: str, names: Any, inputs: Inputs, options: dict[str, Any]) -> dict[str, Any]:
     """All that must be the same on every rank, by the demand that an error would make."""
     found: dict[str, Any] = {"every rank must call the same loss": loss}
-    for name, value in options.items():
+    for option, value in options.items():
         shown = f"tensor({value.item()!r})" if isinstance(value, Tensor) else value
-        found[f"{name} must be the same on every rank"] = shown
-        found[f"{name} must require a gradient on every rank or on none"] = _needs_gradient(value)
+        found[f"{option} must be the same on every rank"] = shown
+        found[f"{option} must require a gradient on every rank or on none"] = _needs_gradient(value)
     for field, name, x in zip(Inputs._fields, names, inputs, strict=True):
         if name is not None:
             found[f"{name} must be given on every rank or on none"] = x is not None
@@ -77,9 +77,10 @@ def agree(check: Callable[[], dict[str, Any]], inputs: Inputs, group: Any) -> Ag
     parts = [torch.empty_like(sent) for _ in range(world)]
     dist.all_gather(parts, sent, group=group)
     by_rank = torch.stack(parts, 1).tolist()
-    ranks, codes_by_rank = Summary(*by_rank[: len(mine)]), by_rank[len(mine) :]
+    ranks: Any = Summary(*by_rank[: len(mine)])  # with a list in each field
+    codes_by_rank = by_rank[len(mine) :]
 
-    if any(ranks.failed) or len(set(ranks.digest)) > 1:  # type: ignore[call-overload]
+    if any(ranks.failed) or len(set(ranks.digest)) > 1:
         details: list[Any] = [None] * world
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             dist.all_gather_object(details, (problem, description), group=group)
@@ -89,7 +90,7 @@ def agree(check: Callable[[], dict[str, Any]], inputs: Inputs, group: Any) -> Ag
         return FLOAT_DTYPES[found[0] if len(set(found)) == 1 else max(FLOAT_DTYPES.index(torch.float32), *found)]
 
     dtypes = dict(zip(EMBEDDINGS, map(common_dtype, codes_by_rank), strict=True))
-    return Agreed(tuple(ranks.rows), tuple(ranks.negative_rows), dtypes)  # type: ignore[arg-type]
+    return Agreed(tuple(ranks.rows), tuple(ranks.negative_rows), dtypes)
 
 
 def _first_difference(problems: tuple[Exception | None, ...], descriptions: tuple[dict[str, Any], ...]) -> Exception:

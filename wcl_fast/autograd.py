@@ -45,8 +45,12 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = iter(ctx.saved_tensors)
-        trained, operands = (kind(*[next(saved) for _ in kind._fields]) for kind in (Trained, Operands))
-        found = Findings(next(saved), next(saved), BySide(*[next(saved) for _ in BySide._fields]))
+
+        def take(kind: Any) -> Any:
+            return kind(*[next(saved) for _ in kind._fields])
+
+        trained, operands = take(Trained), take(Operands)
+        found = Findings(stats=next(saved), scalars=next(saved), pulls=take(BySide))
         arguments = (ctx.plan, trained, ctx.numbers, operands, found, upstream, ctx.shards)
         if not torch.is_grad_enabled():
             return None, *schedule.backward(*arguments)

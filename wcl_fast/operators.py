@@ -94,7 +94,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     backend, layout, inputs = schedule.backend_module(job.spec.backend), job.spec.layout, job.inputs
     double = any(x is not None and x.dtype == torch.float64 for x in inputs)
 
-    def empty(*shape: int) -> Tensor:
+    def empty(*shape: Any) -> Tensor:
         return inputs.first.new_empty(shape, dtype=torch.float64 if double else torch.float32)
 
     batch, width = inputs.first.shape

@@ -82,7 +82,7 @@ def _towers(
 ) -> Pairs:
     """The candidates are the keys, then the negatives that all queries share or the query's own."""
     if normalize:
-        query, key, negatives = (x if x is None else _normalize(x) for x in (query, key, negatives))
+        query, key, negatives = _normalize(query), _normalize(key), None if negatives is None else _normalize(negatives)
     ids, copies = _sample_ids(batch), _sample_copies(batch)
     cos, excluded = query @ key.T, (ids[:, None] == ids) | (not in_batch)
     if negatives is not None:

@@ -51,7 +51,7 @@ from bench.timing.measure import MIB, peak_bytes
 settings = [Setting("wcl", 2048), Setting("wcl", 4096), Setting("wcl", 256, 256, 0.07)]
 settings += [Setting(name, batch) for name in CASES if name in %r for batch in (256, 2048)]
 with counted_launches() as kernels:
-    counts = {f"{each.case} {each.batch} {each.width}": len(launches(each.step("triton"), kernels)) for each in settings}
+    counts = {f"{one.case} {one.batch} {one.width}": len(launches(one.step("triton"), kernels)) for one in settings}
     mib = peak_bytes(Setting("wcl", 32768).step("triton")) / MIB
 with compiling(90, counts=False) as made:
     for batch, t, tau, beta in [(64, .5, .1, 1), (257, .2, 0, 2), (1024, .3, .3, .5), (4001, .07, .2, 1)]:

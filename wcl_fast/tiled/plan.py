@@ -79,7 +79,8 @@ class Plan(Problem):
         scale = _checked(plain(numbers.scale), plain(numbers.scale) > 0)
         scale = 1 / scale if self.spec.inverted else scale
         options = type(numbers.options)(*(_checked(plain(value), plain(value) >= 0) for value in numbers.options))
-        gain_squared = scale * LOG2E if self.loss.exponential else scale
+        # A choice among negatives compares cosines, and a gain would only round their ties apart.
+        gain_squared = scale * LOG2E if self.loss.exponential else 1.0 if self.loss.sums.picks else scale
         return Numbers(scale, plain(numbers.bias), options, numbers.constants), gain_squared
 
     def _product_dtype(self) -> torch.dtype:
@@ -92,7 +93,7 @@ class Plan(Problem):
     def _work(self, operands: Operands, found: Findings, numbers: Numbers) -> Work:
         return Work(self, operands, found.stats, *self._checked_numbers(numbers), self._product_dtype())
 
-    def _stacked(self, first: Tensor, second: Tensor | None, negatives: Tensor | None) -> Tensor:
+    def _stacked(self, first: Any, second: Tensor | None, negatives: Tensor | None) -> Tensor:
         """A new tensor with an entry for each row of the operands."""
         if self.layout.views == 2 and second is not None:
             return torch.stack([first, second], 1).flatten(0, 1)
@@ -108,7 +109,7 @@ class Plan(Problem):
     def _operands(
         self, parts: BySide, live: Tensor | None, gain: Value, normalize: bool
     ) -> tuple[Tensor, Tensor | None]:
-        rows = self._stacked(*(x if x is None else x.to(self.dtype) for x in parts))
+        rows = self._stacked(*[x if x is None else x.to(self.dtype) for x in parts])
         if live is not None:
             rows.masked_fill_(~live[:, None], 0)
         if not normalize:
@@ -181,8 +182,8 @@ class Plan(Problem):
             self._store(work, rows.peaks, tally.peaks, anchors)
         shifted = self.loss.exponential and not self.request.bounded
         peak = work.record(Peaks, rows.peaks, anchors).main * LN2 if shifted else 0.0
-        positive = given.positive * numbers.scale
-        positive += numbers.bias
+        # The same way as a tile's logits, so that the rounding of the scale cancels between them.
+        positive = work.logits(given.positive * work.gain_squared)
         candidates = float(self.candidates) if tally.candidates is None else tally.candidates
         outcome = self.loss.last_step(tally.sums, Anchor(positive, peak, candidates, numbers.scale, numbers.options))
 

@@ -103,7 +103,8 @@ class Kept:
         sloped = work.problem.loss.slopes._fields
         unused = {name: None for name in found[ROWS].values._fields if name not in sloped}
         found = {dim: terms._replace(values=terms.values._replace(**unused)) for dim, terms in found.items()}
-        size = sum({id(x): x.nbytes for terms in found.values() for x in terms.values if x is not None}.values())
+        held = [x for terms in found.values() for x in (*terms.values, *(terms.peaks or ()), terms.candidates)]
+        size = sum({id(x): x.nbytes for x in held if x is not None}.values())
         if size <= self.free:
             self.free -= size
             self.terms[area] = found

@@ -44,6 +44,11 @@ class Work(NamedTuple):
         values = self.stats[row : row + len(kind._fields), span.start : span.stop]
         return kind(*(values if dim is None else values.unsqueeze(dim + 1)).unbind())
 
+    def logits(self, dots: Tensor) -> Tensor:
+        """The dots are base-2 logits in an exponential loss, and natural ones in the others."""
+        logits, bias = dots * LN2 if self.problem.loss.exponential else dots, self.numbers.bias
+        return logits if isinstance(bias, float) and bias == 0 else logits + bias
+
     def block(self, matrix: Tensor, span: range) -> Tensor:
         return matrix[span.start : span.stop].to(self.product_dtype)
 
@@ -125,11 +130,6 @@ class Tile:
         gain_squared = self.work.gain_squared
         return dots if isinstance(gain_squared, float) and gain_squared == 1 else dots * (1 / gain_squared)
 
-    def _logits(self, dots: Tensor) -> Tensor:
-        """The dots are base-2 logits in an exponential loss, and natural ones in the others."""
-        logits, bias = dots * LN2 if self.work.problem.loss.exponential else dots, self.work.numbers.bias
-        return logits if isinstance(bias, float) and bias == 0 else logits + bias
-
     def _bounded_power(self, name: str, dots: Tensor, spare: bool) -> Tensor:
         if name not in self.powers:
             self.powers[name] = dots.exp2_() if spare else dots.exp2()
@@ -198,7 +198,7 @@ class Tile:
         if "guide_cos" in reads:
             fields["guide_cos"] = self._cosines(rule.guide_dots)
         if "logit" in reads:
-            fields["logit"] = self._logits(rule.dots)
+            fields["logit"] = work.logits(rule.dots)
         if "positive" in reads:
             fields["positive"] = work.record(Given, 0, anchors, dim).positive
         if "norms" in reads:

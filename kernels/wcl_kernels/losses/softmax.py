@@ -5,12 +5,14 @@ NT-Xent, InfoNCE and CLIP have G_i = Σ_j e_ij. DCL has G_i = debias(negative_we
     debias(S) = max((S − τ⁺·N·p_i) / (1 − τ⁺), N·exp(−1/t)).
 """
 
+import math
 from typing import NamedTuple
 
 from wcl_kernels import op
 from wcl_kernels.maths import Anchor, Outcome, Pair, PairLoss, Pass, Peaks, Record, Value
 
 LINEAR_FROM = 60.0  # beyond this log(S/p), 1 and τ⁺·N vanish beside S/p even in float64
+LARGEST_RATIO = math.exp(LINEAR_FROM)
 
 
 class Total(NamedTuple):
@@ -53,8 +55,10 @@ def cross_entropy(sums: Total, anchor: Anchor) -> Outcome:
 def debias(total: Value, anchor: Anchor) -> Debiased:
     """`total` is S, in units of the anchor's peak. Everything below is divided by p."""
     tau_plus = anchor.options.tau_plus
-    log_ratio = op.log(total) + anchor.peak - anchor.positive
-    plain = op.exp(op.minimum(log_ratio, LINEAR_FROM)) / (1 - tau_plus)
+    lead = anchor.peak - anchor.positive
+    # The subtraction below magnifies rounding, so S/p does not go through a logarithm. Two factors cannot overflow.
+    root = op.exp(op.minimum(0.5 * lead, 80.0))
+    plain = op.minimum(total * root * root, LARGEST_RATIO) / (1 - tau_plus)
     corrected = plain - anchor.candidates * (tau_plus / (1 - tau_plus))
     floor = anchor.candidates * op.exp(-anchor.scale - anchor.positive)
     clamped = corrected < floor
@@ -63,7 +67,7 @@ def debias(total: Value, anchor: Anchor) -> Debiased:
     by_log_sum = op.where(clamped, 0.0, plain) / (1 + ratio)
     by_log_floor = op.where(clamped, floor, 0.0) / (1 + ratio)
     return Debiased(
-        loss=op.log1p(ratio) + op.maximum(log_ratio - LINEAR_FROM, 0.0),
+        loss=op.log1p(ratio) + op.maximum(op.log(total) + lead - LINEAR_FROM, 0.0),
         by_log_sum=by_log_sum,
         by_positive=-by_log_sum - by_log_floor,
         by_scale=-by_log_floor,
