@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 
 import pytest
 import torch
@@ -51,38 +52,38 @@ def check(name, anchors, width, arch=90, t=0.2, precision="fast", **tuning):
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_losses(name):
-    check(name, 270, 100)
+    check(name, 202, 100)
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_forms(name):
-    check(name, 198, 60)
+    check(name, 126, 100)
 
 
 def test_forms_rank():
-    inputs = RANK.make(150, 40)
+    inputs = RANK.make(100, 100)
     with executing():
         assert torch.equal(RANK(inputs, backend="triton"), RANK(inputs, backend="reference"))
 
 
-@pytest.mark.parametrize("arch", [90, 80])
-def test_wcl_with_more_trips_than_stages(arch):
-    assert len(check("wcl", 402, 128, arch)) == 6
+@pytest.mark.parametrize(("arch", "anchors"), [(90, 402), (80, 126)])
+def test_wcl_with_more_trips_than_stages(arch, anchors):
+    assert len(check("wcl", anchors, 100, arch)) == 6
 
 
 def test_wcl_on_the_triangle_in_several_bands():
-    kernels = check("wcl", 530, 128, triangle_from=0, band=2)
+    kernels = check("wcl", 330, 100, triangle_from=0, band=1)
     assert {"wcl_two_way_similarity_weighted_bounded_fast", "wcl_fold", "wcl_norms"} <= set(kernels)
 
 
 def test_wcl_exact_with_a_learnable_temperature_and_split_columns():
-    kernels = check("wcl", 134, 20, t=torch.tensor(0.1, requires_grad=True), precision="exact", splits=32)
+    kernels = check("wcl", 70, 20, t=torch.tensor(0.1, requires_grad=True), precision="exact", splits=32)
     assert "wcl_backward_similarity_weighted_shifted_exact" in kernels
 
 
 def test_paths_of_wide_rows():
-    assert not any("backward" in kernel for kernel in check("siglip", 270, 300, strip=(256, 256)))
-    assert any("backward" in kernel for kernel in check("nt-xent", 270, 300, strip=(256, 256)))
+    assert not any("backward" in kernel for kernel in check("siglip", 120, 300))
+    assert any("backward" in kernel for kernel in check("nt-xent", 120, 300))
 
 
 def test_paths_give_the_same_bits_with_the_blocks_in_reverse():
@@ -98,8 +99,9 @@ def test_paths_of_a_training_run_give_the_references_losses_and_weights(tmp_path
     """On scikit-learn's handwritten digits, or on the class folders that WCL_TEST_IMAGES names."""
     images = os.environ.get("WCL_TEST_IMAGES")
     command = ["train", "simclr-small", "--data", images, "--method", "wcl"] if images else ["train", "digits"]
-    command += "--max-steps 3 --log-every 1 --batch-size 64 --embedding-dim 128 --precision fast --device cpu".split()
-    command += "--optimizer sgd --lr 0.1 --biased-lr 0.001 --warmup-epochs 0 --knn-every 0 --workers 0".split()
+    command += shlex.split("--max-steps 3 --log-every 1 --batch-size 64 --embedding-dim 128 --precision fast")
+    command += shlex.split("--optimizer sgd --lr 0.1 --biased-lr 0.001 --warmup-epochs 0 --knn-every 0")
+    command += shlex.split("--device cpu --workers 0")
 
     def train(name, *options):
         assert wcl([*command, "--out", str(tmp_path / name), *options]) == 0

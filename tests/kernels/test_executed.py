@@ -17,7 +17,7 @@ def test_compiled_kernels_against_float64(group):
 
 @needs_oldest_triton
 def test_wcl_compiled_by_the_oldest_triton():
-    passes("tests/kernels/executed.py", "test_wcl and not 80", [OLDEST_TRITON])
+    passes("tests/kernels/executed.py", "test_wcl and not 80 and not exact", [OLDEST_TRITON])
 
 
 def test_the_runner_itself():

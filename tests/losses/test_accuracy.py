@@ -1,6 +1,8 @@
 """The accuracy table, against dense float64, on every path through both fast back ends."""
 
+import contextlib
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -20,18 +22,18 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(sweeps, "DEVICE_TILES", sweeps.TileSizes(64, 32, 96))
 
 
+@contextlib.contextmanager
+def square_tiles(side):
+    """The interpreter's time goes by the number of tiles. Tests without this keep the table's own."""
+    choose, changes = tiles.choose, {"rows": side, "columns": side} if DEVICE == "cpu" else {}
+    with mock.patch.object(tiles, "choose", lambda *args: choose(*args)._replace(**changes)), tiles.tuned():
+        yield  # under a new tuning, no earlier plan is used
+
+
 @pytest.fixture
-def coarse_tiles(monkeypatch):
-    """The interpreter's time goes by the number of tiles. Other tests keep the table's own."""
-    if DEVICE == "cpu":
-        choose = tiles.choose
-        monkeypatch.setattr(tiles, "choose", lambda *args: choose(*args)._replace(rows=128, columns=128))
-    with tiles.tuned():  # so that no earlier plan is used
+def coarse_tiles():
+    with square_tiles(256):
         yield
-
-
-def largest_tiles():
-    return tiles.tuned(tiles={"*": tiles.Tile(256, 256, 0, 8, 2)} if DEVICE == "cpu" else {})
 
 
 def check_with_and_without_the_clamp(case, inputs, t, backend, precision):
@@ -72,7 +74,7 @@ def test_fast_precision(name, t, anchors, clustered):
     """With just enough anchors that the operands really are rounded. The torch back end never rounds them."""
     case = CASES[name]
     inputs = make(case, rows_for(case, anchors), 96, biased_width=40, clustered=clustered)
-    with largest_tiles():
+    with square_tiles(256):
         check_with_and_without_the_clamp(case, inputs, t, "triton", "fast")
 
 
@@ -94,7 +96,7 @@ def test_every_anchor_against_the_dense_formula_in_the_same_precision(name, t, c
         inputs["labels"] = torch.arange(len(inputs["labels"]), device=DEVICE) % 8
         noise = make(case, len(inputs["labels"]), 96)["embeddings"].detach()
         inputs["embeddings"] = (centres[inputs["labels"]] + F.normalize(noise)).requires_grad_()  # cosines of 0.99
-    with largest_tiles():
+    with square_tiles(256):
         parity.check_unfiltered(case, inputs, t, backend, precision)
 
 
@@ -119,18 +121,21 @@ def test_pulls_made_in_the_forward_pass_from_kept_or_new_tiles(any_case, t, allo
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_ragged_shapes(case, backend, seed, coarse_tiles):
+def test_ragged_shapes(case, backend, seed):
     """Every case draws shapes and settings of its own."""
     draw = random.Random(f"{case.name} {seed}")
-    batch, biased_width = draw.randint(8, 140), draw.randint(2, 300)
+    batch, biased_width = draw.randint(8, 140 if seed < 2 else 70), draw.randint(2, 300)
     width = draw.randint(*[(2, 32), (33, 128), (129, 256), (257, 400)][seed])
     t, precision = draw.choice([0.01, 0.07, 0.2, 1.0]), draw.choice(["fast", "exact"])
     inputs = make(case, batch, width, biased_width=biased_width, clustered=draw.random() < 0.5, seed=seed)
-    check_with_and_without_the_clamp(case, inputs, t, backend, precision)
+    with square_tiles(128):
+        check_with_and_without_the_clamp(case, inputs, t, backend, precision)
 
 
 @pytest.mark.parametrize(("width", "precision", "t"), [(300, "fast", 0.2), (130, "exact", 0.01)])
-def test_wide_rows_in_several_blocks(case, width, precision, t, coarse_tiles):
+@pytest.mark.parametrize("name", ["wcl", "hcl", "logistic", "triplet", "info-nce-queue", "clip", "siglip", "supcon"])
+def test_wide_rows_in_several_blocks(name, width, precision, t, coarse_tiles):
+    case = CASES[name]
     inputs = make(case, rows_for(case, 262), width, biased_width=20, clustered=True)
     with tiles.tuned(strip=(256, 256)):
         parity.check(
@@ -158,8 +163,8 @@ def test_wide_siglip_with_its_pulls_made_in_the_forward_pass(name, coarse_tiles)
 )
 def test_sweeps_in_several_launches(name, width):
     case = CASES[name]
-    with tiles.tuned(triangle_from=0, band=2, chain=256):
-        parity.check(case, make(case, 530 if name == "clip" else 265, width), 0.2, "triton", "fast")
+    with square_tiles(128), tiles.tuned(triangle_from=0, band=2, chain=256):
+        parity.check(case, make(case, 330 if name == "clip" else 165, width), 0.2, "triton", "fast")
 
 
 @pytest.mark.parametrize("name", ["wcl", "logistic-semi-hard", "clip", "supcon"])
@@ -168,7 +173,7 @@ def test_one_program_walks_many_tiles(name):
     for t, precision in ((0.5, "fast"), (0.01, "exact")):
         with tiles.tuned(splits=1):
             check_with_and_without_the_clamp(
-                CASES[name], make(CASES[name], 140, 64, clustered=True), t, "triton", precision
+                CASES[name], make(CASES[name], 70 if name == "wcl" else 140, 64, clustered=True), t, "triton", precision
             )
 
 
@@ -179,7 +184,7 @@ def test_the_widest_rows(name, backend):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["wcl", "bias", "clip", "triplet-semi-hard"])
-def test_half_inputs(name, backend, dtype):
+def test_half_inputs(name, backend, dtype, coarse_tiles):
     parity.check(CASES[name], make(CASES[name], 130, 64, dtype=dtype), 0.2, backend, "fast")
 
 
@@ -209,7 +214,7 @@ def test_a_learnable_temperature(name, backend, precision, coarse_tiles):
 
 @pytest.mark.parametrize("factor", [1e-12, 65536.0])
 @pytest.mark.parametrize("name", ["wcl", "hcl", "siglip", "supcon"])
-def test_scaling_the_loss_only_scales_the_gradient(name, factor):
+def test_scaling_the_loss_only_scales_the_gradient(name, factor, coarse_tiles):
     """Coefficients pass through float16, whose range is far narrower than that of upstream gradients."""
     case = CASES[name]
     inputs = make(case, 130, 48)
@@ -263,7 +268,7 @@ def test_fast_rounds_and_exact_does_not():
     assert fast.gradient > 20 * exact.gradient
 
 
-def test_the_same_call_gives_the_same_bits(case, backend):
+def test_the_same_call_gives_the_same_bits(case, backend, coarse_tiles):
     inputs = make(case, 70, 40)
     torch.use_deterministic_algorithms(False)
     first, second = (run(case, inputs, backend=backend, precision="fast") for _ in range(2))

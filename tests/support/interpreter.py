@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch.utils._pytree import tree_leaves
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from bench.offline.interpreter import allow_runtime_loop_bounds
@@ -55,6 +56,34 @@ def remember_types():
     interpreter._get_np_dtype = lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar)
 
 
+def shorten_plain_arithmetic():
+    """Float32 with float32, and int32 with int32, go straight to numpy. Other operands take Triton's own rules."""
+    semantic = TritonSemantic(interpreter.interpreter_builder)
+    block_type = functools.cache(lambda kind, shape: tl.block_type(kind, list(shape)))
+
+    def shortened(member, operation):
+        def method(self, other, _semantic=None):
+            kind, is_tensor = self.dtype, type(other) is tl.tensor
+            if is_tensor:
+                plain = other.dtype is kind and (kind is tl.float32 or kind is tl.int32)
+            elif kind is tl.float32:
+                plain = type(other) in (int, float) and abs(other) < 1e38
+            else:
+                plain = kind is tl.int32 and type(other) is int and abs(other) < 2**31
+            if _semantic or not plain:
+                return member(self, other, _semantic=_semantic or semantic)
+            mine = self.handle.data
+            data = operation(mine, other.handle.data if is_tensor else mine.dtype.type(other))
+            is_block = self.type.is_block() or (is_tensor and other.type.is_block())
+            return tl.tensor(interpreter.TensorHandle(data, kind), block_type(kind, data.shape) if is_block else kind)
+
+        return method
+
+    operations = {"add": np.add, "radd": np.add, "mul": np.multiply, "rmul": np.multiply, "sub": np.subtract}
+    for name, operation in operations.items():
+        setattr(tl.tensor, f"__{name}__", shortened(getattr(tl.tensor, f"__{name}__"), operation))
+
+
 def install():
     allow_runtime_loop_bounds()
     launch = Launch()
@@ -63,6 +92,8 @@ def install():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     remember_types()
+    shorten_plain_arithmetic()
+    interpreter.TensorHandle.__post_init__ = lambda self: None  # Triton's check of its own interpreter
     tiles.tuning = dataclasses.replace(tiles.tuning, row_elements=2**15)  # its time goes by the number of blocks
 
     @wrap(interpreter.GridExecutor, "_init_args_hst")
@@ -107,9 +138,13 @@ def install():
         a, b = (interpreter.TensorHandle(x.data.astype(np.float32), tl.float32) for x in (a, b))
         return original(self, a, b, *rest)
 
+    @functools.cache
+    def languages_of(function):
+        return frozenset(id(value) for value in function.__globals__.values() if value is tl or value is tl.core)
+
     @wrap(interpreter, "_patch_lang")
     def patch_once_per_launch(original, function):  # it is otherwise repeated for every device function call
-        languages = frozenset(id(value) for value in function.__globals__.values() if value is tl or value is tl.core)
+        languages = languages_of(function)
         if languages not in launch.patched:
             launch.patched[languages] = original(function)
         return launch.patched[languages]
