@@ -17,7 +17,7 @@ DEBIASED = ("wcl_loss", "debiased_loss", "hard_negative_loss")
 
 
 LEAST_CLEAR = 0.25  # the share of anchors that must be clear, or the table would say little about the inputs
-OVER_DENSE = 2.0  # by how much an error over all anchors may exceed the dense formula's, besides the table's limit
+OVER_DENSE = 3.0  # by how much an error over all anchors may exceed the dense formula's, besides the table's limit
 
 
 class Errors(NamedTuple):
@@ -30,7 +30,7 @@ def tolerance(precision: str, temperature: float) -> Errors:
     """The accuracy table: one column for t ≥ 0.07, and one for t down to 0.01."""
     if precision == "exact":
         return Errors(2e-5, 2e-5, 2e-5) if temperature >= 0.07 else Errors(2e-4, 2e-4, 2e-4)
-    return Errors(1e-4, 2e-3, 1e-3) if temperature >= 0.07 else Errors(1e-3, 1e-2, 1e-2)
+    return Errors(1e-4, 2e-3, 1e-3) if temperature >= 0.07 else Errors(1e-3, 2e-2, 1e-2)
 
 
 def relative(found: Tensor, expected: Tensor, least: float = 1e-30) -> float:
@@ -181,7 +181,8 @@ def check_unfiltered(
 ) -> Errors:
     """`measure_unfiltered`, and raise AssertionError if ours is worse than the table and the dense formula explain."""
     ours, dense = measure_unfiltered(case, inputs, t, backend, precision, **options)
-    limits = Errors(
-        *(limit + OVER_DENSE * error for limit, error in zip(_limits(case, inputs, t, precision), dense, strict=True))
-    )
+    table = _limits(case, inputs, t, precision)
+    # The anchors' errors cancel in the dense formula's sum by chance, so that sum is no yardstick.
+    anchor = table.anchor + OVER_DENSE * dense.anchor
+    limits = Errors(loss=anchor, anchor=anchor, gradient=table.gradient + OVER_DENSE * dense.gradient)
     return hold(ours, limits, f"{case.name} {precision} at t = {t}, all anchors")

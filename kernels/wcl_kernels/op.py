@@ -40,7 +40,8 @@ def minimum(x: Tensor, most: Value) -> Tensor:
 
 
 def clamp(x: Tensor, least: float, most: float) -> Tensor:
-    return x.clamp(least, most)
+    """It uses `x` up."""
+    return x.clamp_(least, most)
 
 
 def number(condition: Tensor, like: Tensor) -> Tensor:

@@ -227,9 +227,12 @@ def test_cublas_sums_in_float32_whatever_the_user_allowed(monkeypatch):
     monkeypatch.setattr(
         "wcl_kernels.products.multiply_halves", lambda *_: seen.append(settings.allow_fp16_accumulation)
     )
-    monkeypatch.setattr(settings, "allow_fp16_accumulation", True)
-    run(CASES["clip"], make(CASES["clip"], 4, 300), backend="triton")
-    assert seen and not any(seen) and settings.allow_fp16_accumulation
+    settings.allow_fp16_accumulation = True
+    try:
+        run(CASES["clip"], make(CASES["clip"], 4, 300), backend="triton")
+        assert seen and not any(seen) and settings.allow_fp16_accumulation
+    finally:
+        settings.allow_fp16_accumulation = False
 
 
 def test_automatic_precision():

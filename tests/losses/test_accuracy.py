@@ -66,7 +66,7 @@ def test_exact_precision_of_the_forms(form, backend, t, clustered, coarse_tiles)
         *((name, 0.2, 134, False) for name in PLAIN | FORMS),
         *((name, 0.07, 1026, True) for name in (*PLAIN, "wcl-weighted", "info-nce-guided", "clip-same-id")),
         # Among so many random negatives, few anchors are clear of a near-tie. The unfiltered test has those.
-        *((name, 0.01, 1026, False) for name in PLAIN if "semi-hard" not in name),
+        *((name, 0.01, 1026, False) for name in WITH_TEMPERATURE if "semi-hard" not in name),
         *((name, *rest) for name in ("wcl", "clip") for rest in [(0.07, 1026, False), (0.01, 1026, True)]),
     ],
 )

@@ -73,7 +73,8 @@ def shorten_plain_arithmetic():
             if _semantic or not plain:
                 return member(self, other, _semantic=_semantic or semantic)
             mine = self.handle.data
-            data = operation(mine, other.handle.data if is_tensor else mine.dtype.type(other))
+            with np.errstate(all="ignore"):  # as on a GPU: the kernels compute through infinities that they discard
+                data = operation(mine, other.handle.data if is_tensor else mine.dtype.type(other))
             is_block = self.type.is_block() or (is_tensor and other.type.is_block())
             return tl.tensor(interpreter.TensorHandle(data, kind), block_type(kind, data.shape) if is_block else kind)
 

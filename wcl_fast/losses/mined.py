@@ -29,11 +29,13 @@ class Mined(NamedTuple):
         """Only the choice needs a sweep."""
         with torch.no_grad():
             chosen = call.per_anchor(ranking.SEMI_HARD, TWO_VIEWS)
-        pairs = unit_rows(torch.stack([call.widened(x) for x in call.inputs[:2]], 1))  # type: ignore[arg-type]
-        candidates = call.everywhere(pairs).flatten(0, 1)
-        index = chosen.T.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)
-        negative = (pairs * take_rows(candidates, index).view_as(pairs)).sum(2).T
-        positive = (pairs[:, 0] * pairs[:, 1]).sum(1)
+        assert call.inputs.second is not None
+        anchors = unit_rows(torch.stack([call.widened(call.inputs.first), call.widened(call.inputs.second)]))
+        first, second = anchors.unbind()
+        candidates = call.everywhere(torch.stack([first, second], 1)).flatten(0, 1)  # the sweep alternates the views
+        index = chosen.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)
+        negative = (anchors * take_rows(candidates, index).view_as(anchors)).sum(2)
+        positive = (first * second).sum(1)
         trusted = candidates.detach().sum().isfinite() & ~chosen.isnan()  # no choice made beside a NaN can be
         return Mined(positive.where(trusted, math.nan), negative, chosen >= 0)
 
