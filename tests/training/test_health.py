@@ -45,7 +45,13 @@ def test_the_measures_are_those_of_the_dense_formulas(method, outputs):
     positive = cosines(z).diagonal(PAIRS).repeat(2)
     clamped = ((weights * e).sum(1) - 0.2 * n * (positive / 0.2).exp()) / 0.8 < n * math.exp(-5)
     assert 0.1 < clamped.double().mean() < 0.9
-    expected = {"clamped_share": clamped.double().mean(), "mean_cosine": cosines(z)[NEGATIVE].mean()}
+    nearest = positive > cosines(z).masked_fill(~NEGATIVE, -1).amax(1)
+    assert 0.1 < nearest.double().mean() < 0.9
+    expected = {
+        "top1_accuracy": nearest.double().mean(),
+        "clamped_share": clamped.double().mean(),
+        "mean_cosine": cosines(z)[NEGATIVE].mean(),
+    }
     if method == "wcl":
         expected["biased_mean_cosine"] = cosines(b)[NEGATIVE].mean()
     assert values == pytest.approx({name: value.item() for name, value in expected.items()})
@@ -55,7 +61,7 @@ def test_a_healthy_run_is_measured_at_log_steps_only_and_gets_no_warning(wcl, tm
     with mock.patch.object(health, "measure", wraps=health.measure) as measure:
         wcl("train", "digits", "--max-steps", 12, "--log-every", 5, "--out", tmp_path)
     assert measure.call_count == 3
-    assert all(record.keys() >= {"clamped_share", *health.COSINES} for record in read_metrics(tmp_path))
+    assert all(record.keys() >= {"top1_accuracy", "clamped_share", *health.COSINES} for record in read_metrics(tmp_path))
     assert wcl.warnings == []
 
 

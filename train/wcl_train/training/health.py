@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wcl_fast import positive_rank
 from wcl_train.data.pipeline import Batch
 from wcl_train.recipe import Recipe
 from wcl_train.support.world import World
@@ -29,7 +30,8 @@ def measure(recipe: Recipe, outputs: Sequence[Tensor], batch: Batch, world: Worl
     """Over the whole batch, so every rank must call it."""
     if recipe.method == "supervised":
         return {}
-    values = {}
+    ranks = positive_rank(*outputs[0].chunk(2), views=True, backend=recipe.backend, gather_distributed=world.size > 1)
+    values = {"top1_accuracy": _share(ranks == 0, world)}
     if recipe.method in DEBIASED:
         values["clamped_share"] = _share(_clamped(recipe, outputs, batch, world.size), world)
     for name, output in zip(COSINES, outputs, strict=False):
