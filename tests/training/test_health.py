@@ -61,7 +61,9 @@ def test_a_healthy_run_is_measured_at_log_steps_only_and_gets_no_warning(wcl, tm
     with mock.patch.object(health, "measure", wraps=health.measure) as measure:
         wcl("train", "digits", "--max-steps", 12, "--log-every", 5, "--out", tmp_path)
     assert measure.call_count == 3
-    assert all(record.keys() >= {"top1_accuracy", "clamped_share", *health.COSINES} for record in read_metrics(tmp_path))
+    assert all(
+        record.keys() >= {"top1_accuracy", "clamped_share", *health.COSINES} for record in read_metrics(tmp_path)
+    )
     assert wcl.warnings == []
 
 

@@ -8,7 +8,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torchvision
-from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wcl_fast
@@ -145,7 +144,8 @@ def test_metrics_reach_json_lines_and_tensorboard(wcl, tmp_path):
 
 @pytest.mark.parametrize("keys", [{}, {"optimizer": "lars", "micro_batch": 4}])
 def test_a_step_reads_no_value_from_the_device(keys, monkeypatch):
-    """Meta tensors have no values, so reading one raises."""
+    """Meta tensors have no values, so reading one raises. Gradient caching's check of its replay does read one."""
+    monkeypatch.setattr("wcl_fast.caching.drift.Drift.check", lambda _: None)
     recipe = Recipe(model="convnet", image_size=8, color_strength=1, grey=0.2, blur=0.5, backend="reference", **keys)
     monkeypatch.setitem(augment.CHUNK_PIXELS, "meta", 1 << 20)
     monkeypatch.setattr(learner, "autocast", lambda *_: torch.autocast("cpu", enabled=False))
@@ -186,39 +186,6 @@ def test_weights_from_the_hub(monkeypatch, tmp_path):
     (tmp_path / "model.safetensors").write_text("<html></html>")
     with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
         load_pretrained(ours, recipe)
-
-
-def test_demo_learns_and_reports(wcl, tmp_path):
-    out = wcl("demo", "--epochs", 10, "--out", tmp_path)
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert f"average accuracy {results['accuracy']:.1%}" in out
-    assert f"worst-group accuracy {results['worst_group_accuracy']:.1%}" in out
-    assert results["accuracy"] > 0.6
-    rows = [line.split()[3:] for line in out.splitlines() if line.startswith(("0-4 on", "5-9 on"))]
-    assert [[1 < float(cell) < 2 for cell in row] for row in rows] == [[True] * 4] * 4
-    assert len(Image.open(tmp_path / "weights.png").getcolors(1 << 24)) > 100
-
-
-def test_demo_steps_on_triton_match_the_reference(tmp_path):
-    """On the GPU if there is one, and otherwise in the interpreter that the suite switches on."""
-    pytest.importorskip("triton")
-    for backend in ("triton", "reference"):
-        flags = [
-            "--max-steps",
-            "3",
-            "--batch-size",
-            "32",
-            "--log-every",
-            "1",
-            "--backend",
-            backend,
-            "--out",
-            str(tmp_path / backend),
-        ]
-        assert entry.main(["demo", *flags]) == 0
-    for key in ("loss", "biased_loss"):
-        assert len(losses(tmp_path / "triton", key)) == 3
-        assert losses(tmp_path / "triton", key) == pytest.approx(losses(tmp_path / "reference", key), rel=2e-5)
 
 
 def test_without_the_extra_wcl_says_what_to_install(monkeypatch, capsys):

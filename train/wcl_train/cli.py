@@ -36,7 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
         _add_keys(command, keys)
         return command
 
-    demo = add("demo", "train WCL on coloured digits, score it and plot its weights", set(KEYS) - {"method"})
+    demo = add("demo", "measure the fused loss beside the dense formula, then train with it", set(KEYS) - {"method"})
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
 
     train = add("train", "train an encoder, or continue a run that was stopped", KEYS)

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from wcl_train.data import Data, load_data
+from wcl_train.data import load_data
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.data.summary import report_data
+from wcl_train.demo import run_demo
 from wcl_train.errors import UserError, warn
 from wcl_train.evaluation import embed as embedding
 from wcl_train.evaluation import scores
-from wcl_train.evaluation.plots import plot_examples, plot_weights
-from wcl_train.evaluation.weights import BATCHES, analyse_weights, weight_table
+from wcl_train.evaluation.plots import write_weight_report
+from wcl_train.evaluation.weights import analyse_weights
 from wcl_train.experiments import EXPERIMENTS, run_experiment
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe, with_absolute_paths
@@ -26,13 +27,9 @@ from wcl_train.training.run_folder import RunFolder
 
 
 def demo(out: Path, overrides: dict[str, Any]) -> None:
-    recipe, run = load_recipe("digits", overrides), RunFolder(out)
+    recipe = load_recipe("digits", overrides)
     with join_world(recipe.device) as world:
-        data = load_data(recipe, world)
-        trainer.train(recipe, data, out, world)
-        if world.is_writer:
-            print(scores.describe(scores.evaluate(run, recipe, data, world.device)))
-            _show_weights(run, recipe, data, world.device, BATCHES)
+        run_demo(recipe, out, world)
 
 
 def train(recipe: str, out: Path | None, overrides: dict[str, Any]) -> None:
@@ -73,7 +70,8 @@ def weights(run: Path, batches: int, overrides: dict[str, Any]) -> None:
     for record in read_metrics(run)[-1:]:
         for warning in health.collapses(record).values():
             warn(warning)
-    _show_weights(folder, recipe, data, world.device, batches)
+    write_weight_report(*analyse_weights(_networks(folder, world.device), recipe, data, batches), run)
+    print(f"Wrote weights.csv, weights.png and negatives.png in {run}")
 
 
 def embed(run: Path, out: Path, split: str | None, overrides: dict[str, Any]) -> None:
@@ -138,13 +136,3 @@ def _networks(run: RunFolder, device: torch.device) -> dict[str, Network]:
     if not finished:
         warn(f"{run.path} is not finished; this is its checkpoint of step {step}")
     return networks
-
-
-def _show_weights(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, batches: int) -> None:
-    histogram, examples = analyse_weights(_networks(run, device), recipe, data, batches)
-    table = weight_table([histogram])
-    table.write_csv(run.path / "weights.csv")
-    plot_weights(histogram, run.path / "weights.png")
-    plot_examples(examples, run.path / "negatives.png")
-    print(f"\nMean weight of a negative (columns) for an anchor (rows):\n{table.plain()}\n")
-    print(f"Wrote weights.csv, weights.png and negatives.png in {run.path}")

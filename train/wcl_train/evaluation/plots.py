@@ -1,23 +1,32 @@
-"""The two pictures of WCL's weights."""
+"""The report on WCL's weights: a table and two pictures."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from wcl_train.evaluation.weights import BINS, MOST_ANCHOR_GROUPS, Example, WeightHistogram
-from wcl_train.support.figures import figure_file, group_colour, legend, panels_file, wrapped
+from wcl_train.evaluation.weights import BINS, MOST_ANCHOR_GROUPS, Example, WeightHistogram, weight_table
+from wcl_train.support.figures import figure_file, group_colours, legend, panels_file, wrapped
+
+
+def write_weight_report(histogram: WeightHistogram, examples: Sequence[Example], folder: Path) -> None:
+    """Print the mean weights, and write weights.csv, weights.png and negatives.png."""
+    table = weight_table([histogram])
+    table.write_csv(folder / "weights.csv")
+    plot_weights(histogram, folder / "weights.png")
+    plot_examples(examples, folder / "negatives.png")
+    print(f"\nWCL's mean weight, from 1 to 2, of a negative (columns) for an anchor (rows):\n\n{table.plain()}\n")
 
 
 def plot_weights(histogram: WeightHistogram, path: Path) -> None:
     anchors, edges = histogram.anchors[:MOST_ANCHOR_GROUPS], np.linspace(1, 2, BINS + 1)
+    colours = group_colours(histogram.negatives)
     with panels_file(path, len(anchors), columns=2 if len(anchors) <= 4 else 3) as (figure, panels):
         for row, (axes, anchor) in enumerate(zip(panels, anchors, strict=True)):
             curves, labels = [], []
-            for column, name in enumerate(histogram.negatives):
+            for column, (name, colour) in enumerate(zip(histogram.negatives, colours, strict=True)):
                 counts, mean = histogram.counts[row, column].numpy(), histogram.means[row, column].item()
                 if counts.any():
-                    colour = group_colour(column, len(histogram.negatives))
                     curves.append(axes.stairs(counts * BINS / counts.sum(), edges, color=colour, linewidth=1.5))
                     labels.append(f"{wrapped(name, 26)}: {mean:.2f}")
                     axes.axvline(mean, ymax=0.66, color=colour, linestyle="--", linewidth=1)

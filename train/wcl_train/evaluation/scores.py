@@ -12,6 +12,7 @@ from wcl_train.recipe import Recipe
 from wcl_train.support.storage import write_json
 from wcl_train.support.text import readable
 from wcl_train.training.features import extract
+from wcl_train.training.models import Network
 from wcl_train.training.run_folder import FORMAT, RunFolder
 
 PROBES = ("paper", "balanced")
@@ -28,9 +29,28 @@ def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, p
     run.check_data_for_analysis(data)
     finished = run.is_finished()  # read first: the run may finish while the probes are fitted
     networks, step = run.networks(device)
-    train, test = (extract(networks["main"], split, recipe) for split in (data.train, data.test))
+    scores = probe_scores(networks["main"], recipe, data)
+    results = {
+        "format": FORMAT,
+        "step": step,
+        "finished": finished,
+        "probe": probe,
+        **scores[probe],
+        "probes": scores,
+        "data": recipe.data,
+        "settings": probe_settings(recipe, data),
+    }
+    run.store_split(data)
+    write_json(run.results, results)
+    return results
+
+
+def probe_scores(network: Network, recipe: Recipe, data: Data) -> dict[str, dict[str, Any]]:
+    """The scores of each probe on the network's features, and of a supervised network's own classifier."""
+    device = network.mean.device
+    train, test = (extract(network, split, recipe) for split in (data.train, data.test))
     if not (train.isfinite().all() and test.isfinite().all()):
-        raise UserError(f"the encoder of {run.path} gives features that are not finite")
+        raise UserError("the encoder gives features that are not finite")
     if recipe.probe_standardize:
         spread, mean = torch.std_mean(train, dim=0)
         train, test = (features.sub_(mean).div_(spread + 1e-6) for features in (train, test))
@@ -45,21 +65,8 @@ def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, p
         linear = fit_probe(train, labels, weights[name].to(device), len(data.class_names), recipe)
         scores[name] = score(linear(test.to(device)).argmax(1).cpu(), data)
     if recipe.method == "supervised":
-        scores["classifier"] = score(extract(networks["main"], data.test, recipe, head=True).argmax(1), data)
-
-    results = {
-        "format": FORMAT,
-        "step": step,
-        "finished": finished,
-        "probe": probe,
-        **scores[probe],
-        "probes": scores,
-        "data": recipe.data,
-        "settings": probe_settings(recipe, data),
-    }
-    run.store_split(data)
-    write_json(run.results, results)
-    return results
+        scores["classifier"] = score(extract(network, data.test, recipe, head=True).argmax(1), data)
+    return scores
 
 
 def is_evaluated(run: RunFolder, recipe: Recipe, data: Data) -> bool:
@@ -104,8 +111,9 @@ def describe(results: dict[str, Any]) -> str:
         title = "Trained classifier" if name == "classifier" else f"{name.capitalize()} probe"
         weighted, worst = scores["train_weighted_accuracy"], scores["worst_group"]
         by_shares = "" if weighted is None else f" ({weighted:.1%} by training shares)"
+        size = scores["groups"][worst]["count"]
         lines.append(
             f"{title}: average accuracy {scores['accuracy']:.1%}{by_shares}, "
-            f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({worst}, {scores['groups'][worst]['count']:,} images)"
+            f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({worst}, {size:,} images)"
         )
     return "\n".join(lines)

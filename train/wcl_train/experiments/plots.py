@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from wcl_train.support.figures import group_colour, legend, panels_file, wrapped
+from wcl_train.support.figures import group_colours, legend, panels_file, wrapped
 
 Samples = Mapping[str, Sequence[float]]  # for each name, one value a seed
 MOST_IN_LEGEND = 10
@@ -57,9 +57,9 @@ def plot_cosines(panels: Mapping[str, Mapping[str, Tensor]], path: Path) -> None
 def plot_maps(maps: Mapping[str, np.ndarray], groups: Tensor, group_names: Sequence[str], path: Path) -> None:
     with panels_file(path, len(maps), columns=2, size=(4.4, 3.8)) as (figure, panels):
         for axes, (name, points) in zip(panels, maps.items(), strict=True):
-            for group in range(len(group_names)):
+            for group, colour in enumerate(group_colours(group_names)):
                 x, y = points[(groups == group).numpy()].T
-                axes.scatter(x, y, s=5, color=group_colour(group, len(group_names)), linewidths=0)
+                axes.scatter(x, y, s=5, color=colour, linewidths=0)
             axes.set(title=f"t-SNE: {name}", xticks=[], yticks=[])
         if len(group_names) <= MOST_IN_LEGEND:
             labels = [wrapped(name, 20) for name in group_names]

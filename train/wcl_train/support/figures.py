@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from wcl_train.support.storage import atomic
 from wcl_train.support.text import readable
 
-# No green and no blue: a group that is called "on green" must not be drawn in blue.
+SHADES = {"green": ("#00591c", "#5ecb5a"), "blue": ("#0a2a9e", "#5ab4ff")}
+# No green and no blue, which would contradict a name that mentions the other.
 GROUP_COLOURS = ("black", "#e69f00", "#9467bd", "#d62728", "#f7a8d8", "#999999")
 # For the scripts that matplotlib's own font lacks, whichever of these are installed.
 WIDER_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Arial Unicode MS", "Microsoft YaHei", "Nirmala UI")
@@ -55,5 +56,12 @@ def wrapped(name: str, width: int) -> str:
     return textwrap.fill(readable(name), width, max_lines=3, placeholder="…")
 
 
-def group_colour(group: int, groups: int) -> Any:
-    return GROUP_COLOURS[group] if groups <= len(GROUP_COLOURS) else colormaps["turbo"]((group + 0.5) / groups)
+def group_colours(names: Sequence[str]) -> list[Any]:
+    """A colour for each group. Groups that are all named after their background get shades of it."""
+    backgrounds = [name.rpartition(" on ")[2] for name in names]
+    if all(backgrounds.count(background) <= len(SHADES.get(background, ())) for background in backgrounds):
+        unused = {background: iter(shades) for background, shades in SHADES.items()}
+        return [next(unused[background]) for background in backgrounds]
+    if len(names) <= len(GROUP_COLOURS):
+        return list(GROUP_COLOURS[: len(names)])
+    return [colormaps["turbo"]((place + 0.5) / len(names)) for place in range(len(names))]

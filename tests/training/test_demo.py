@@ -1,0 +1,107 @@
+"""`wcl demo`: its measurements of the loss, its training run and its pictures."""
+
+import json
+import re
+from unittest import mock
+
+import pytest
+import torch
+from matplotlib.colors import to_rgb
+from PIL import Image
+
+import wcl_fast
+from wcl_train import demo
+from wcl_train.__main__ import main
+from wcl_train.demo import loss
+from wcl_train.support.figures import group_colours
+from wcl_train.training.metrics import read_metrics
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def short_measurements(monkeypatch):
+    monkeypatch.setattr(demo, "BATCHES", {"cpu": (256, 1024), "cuda": (256, 1024)})
+    monkeypatch.setattr(loss, "TIMED_SECONDS", 1e-9)
+    monkeypatch.setattr(loss, "CHECKED_BATCH", 32)
+
+
+def cells(out, start):
+    """Those after the first, in the line of a table that starts with `start`."""
+    (line,) = (line for line in out.splitlines() if line.startswith(start))
+    return re.split(r"  +", line.strip())[1:]
+
+
+def test_the_demo_shows_the_loss_and_then_the_run_beside_an_untrained_encoder(wcl, tmp_path):
+    run = tmp_path / "demo"
+    out = wcl("demo", "--epochs", 10, "--out", run)
+    assert out.index("Back end: torch") < out.index("dense formula, ms") < out.index("Untrained")
+    errors = re.search(r"(\S+) in the loss, (\S+) in its gradient", out).groups()
+    assert all(0 < float(error) < 1e-5 for error in errors)
+    fused_time, dense_time, fused_memory, dense_memory = (float(cell.replace(",", "")) for cell in cells(out, "1,024"))
+    assert min(fused_time, dense_time, fused_memory) > 0 and dense_memory > 3 * fused_memory
+
+    wcl("train", "digits", "--epochs", 0, "--out", tmp_path / "untrained")
+    wcl("evaluate", tmp_path / "untrained")
+    untrained, trained = cells(out, "Untrained"), cells(out, "WCL, 90 steps")
+    for row, folder in ((untrained, tmp_path / "untrained"), (trained, run)):
+        probes = json.loads((folder / "results.json").read_text())["probes"].values()
+        assert row[1:] == [f"{probe[key]:.1%}" for probe in probes for key in ("accuracy", "worst_group_accuracy")]
+    assert float(trained[0][:-1]) > float(untrained[0][:-1]) + 5  # it has learnt to match views
+    assert [1 < float(cell) < 2 for cell in cells(out, "0-4 on blue")] == [True] * 4
+    for name in demo.PICTURES:
+        assert str(run / name) in out
+        assert len(Image.open(run / name).getcolors(1 << 24)) > 100
+
+
+def test_the_dense_formula_is_wcl_and_holds_three_matrices():
+    assert max(loss.relative_errors(loss.dense_wcl_loss, CPU)) < 1e-5
+    matrix = 2048**2 * 4 / 2**20
+    assert 3 * matrix <= loss.measure_cost(loss.dense_wcl_loss, 1024, CPU).mebibytes < 3.5 * matrix
+
+
+def test_a_wrong_loss_shows_in_the_errors():
+    assert loss.relative_errors(lambda *x: 1.01 * wcl_fast.wcl_loss(*x), CPU) == pytest.approx((0.01, 0.01), rel=1e-3)
+
+
+def test_a_formula_that_runs_out_of_memory_is_said_to(wcl, monkeypatch, tmp_path):
+    monkeypatch.setattr(loss, "dense_wcl_loss", mock.Mock(side_effect=torch.OutOfMemoryError))
+    out = wcl("demo", "--max-steps", 1, "--batch-size", 8, "--out", tmp_path)
+    assert cells(out, "1,024")[1::2] == ["–", "out of memory"]
+    assert (tmp_path / "loss.png").exists()
+
+
+def test_a_gpu_is_waited_for_on_both_sides_of_a_timed_pass(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: calls.append("wait"))
+    loss._seconds(lambda: calls.append("pass"), torch.device("cuda"))
+    assert calls == ["wait", "pass", "wait"]
+
+
+def test_other_settings_are_refused_before_anything_is_measured(wcl, tmp_path):
+    wcl("train", "digits", "--epochs", 0, "--out", tmp_path)
+    with mock.patch.object(loss, "relative_errors") as measured:
+        assert "holds a run with other settings" in wcl("demo", "--out", tmp_path, fails=True)
+    measured.assert_not_called()
+
+
+def test_a_group_is_drawn_in_the_colour_of_its_name():
+    colours = group_colours(["0-4 on green", "0-4 on blue", "5-9 on green", "5-9 on blue"])
+    assert len(set(colours)) == 4
+    assert torch.tensor([to_rgb(colour) for colour in colours]).argmax(1).tolist() == [1, 2, 1, 2]
+    assert len(set(group_colours(["a on green", "b on green", "c on green", "a on sand"]))) == 4
+
+
+def test_demo_steps_on_triton_match_the_reference(tmp_path, capsys):
+    """On the GPU if there is one, and otherwise in the interpreter that the suite switches on."""
+    pytest.importorskip("triton")
+    flags = ["--max-steps", "3", "--batch-size", "32", "--log-every", "1"]
+    assert main(["demo", *flags, "--backend", "triton", "--out", str(tmp_path / "triton")]) == 0
+    out = capsys.readouterr().out
+    assert "Back end: triton" in out
+    assert ("dense formula, ms" in out) == ("loss.png" in out) == torch.cuda.is_available()
+    assert main(["train", "digits", *flags, "--backend", "reference", "--out", str(tmp_path / "reference")]) == 0
+    for key in ("loss", "biased_loss", "top1_accuracy"):
+        ours, right = ([record[key] for record in read_metrics(tmp_path / name)] for name in ("triton", "reference"))
+        assert len(ours) == 3
+        assert ours == pytest.approx(right, rel=2e-5)

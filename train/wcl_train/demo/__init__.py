@@ -1,0 +1,139 @@
+"""`wcl demo`: what the fused loss saves, and then a short training run with it."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import wcl_fast
+from wcl_fast.options import resolve_backend
+from wcl_train.data import Data, load_data
+from wcl_train.data.pipeline import Pipeline
+from wcl_train.demo import loss
+from wcl_train.demo.plots import Costs, plot_costs, plot_samples
+from wcl_train.errors import UserError
+from wcl_train.evaluation import scores
+from wcl_train.evaluation.plots import write_weight_report
+from wcl_train.evaluation.weights import BATCH_SIZE, analyse_weights
+from wcl_train.recipe import Recipe
+from wcl_train.support.tables import Entry, Table
+from wcl_train.support.world import World
+from wcl_train.training.methods import check_method
+from wcl_train.training.models import Network, build_networks
+from wcl_train.training.run_folder import RunFolder
+from wcl_train.training.trainer import train
+
+# At the largest, the dense formula holds 0.75 GiB on a CPU and 12 GiB on a GPU.
+BATCHES = {"cpu": (512, 1024, 2048, 4096), "cuda": (1024, 2048, 4096, 8192, 16384)}
+BACKENDS = {"triton": "fused Triton kernels", "torch": "PyTorch, a tile at a time", "reference": "dense, for checking"}
+PICTURES = {
+    "loss.png": "time and memory as B grows",
+    "samples.png": "the images of each group",
+    "weights.png": "the distributions of WCL's weights",
+    "negatives.png": "anchors beside their heaviest and lightest negatives",
+}
+DIGITS = (
+    "The task is to tell the handwritten digits 0-4 from 5-9. In 95% of the training images the background,\n"
+    "green or blue, gives the answer away. In the test images it does not."
+)
+MEANING = """\
+"Views matched" is what the loss trains: how often a test image's view is nearest to its other view, in one batch.
+The rest are test accuracies of a linear classifier on the encoder's features. Its worst group is poor when it leans
+on the bias, and the balanced classifier is told the groups. These vary by several points with --seed, so one run
+ranks nothing: `wcl experiment` compares methods over seeds."""
+
+
+def run_demo(recipe: Recipe, out: Path, world: World) -> None:
+    run, data = RunFolder(out), load_data(recipe, world)
+    run.check(recipe)
+    check_method(recipe, data, world)
+    if not data.labelled:
+        raise UserError(f"the demo needs labels to score its run, and {recipe.data} has none; use wcl train")
+    costs: Costs = {}
+    if world.is_writer:
+        costs = _show_loss(recipe, world.device)
+        print(f"\n2. Training with it, on {len(data.train):,} images\n", flush=True)
+        if recipe.dataset == "digits":
+            print(DIGITS, end="\n\n", flush=True)
+    train(recipe, data, out, world)
+    if not world.is_writer:
+        return
+    networks, _ = run.networks(world.device)
+    _show_scores(run, networks["main"], recipe, data, world.device)
+    write_weight_report(*analyse_weights(networks, recipe, data), out)
+    plot_samples(data, recipe, out / "samples.png")
+    if costs:
+        plot_costs(costs, f"WCL, forward and backward, on {_device_name(world.device)}", out / "loss.png")
+    print("3. Pictures\n")
+    for name, content in PICTURES.items():
+        if costs or name != "loss.png":
+            print(f"{out / name}: {content}")
+
+
+def _show_loss(recipe: Recipe, device: torch.device) -> Costs:
+    options: dict[str, Any] = {"backend": recipe.backend, "precision": recipe.precision}
+    fused, backend = partial(wcl_fast.wcl_loss, **options), resolve_backend(recipe.backend, device, False)
+    print(f"1. The loss: wcl_fast.wcl_loss, on B pairs of {loss.WIDTH}-wide float32 embeddings\n")
+    print(f"Back end: {backend} ({BACKENDS[backend]}), precision {recipe.precision}, on {_device_name(device)}")
+    value, gradient = loss.relative_errors(fused, device)
+    print(
+        f"Relative error against the float64 reference at B = {loss.CHECKED_BATCH}: "
+        f"{value:.1e} in the loss, {gradient:.1e} in its gradient",
+        flush=True,
+    )
+    if backend == "triton" and device.type != "cuda":
+        print("Time and memory are not measured: without a GPU, Triton only simulates its kernels.")
+        return {}
+
+    losses: dict[str, loss.Loss] = {"wcl_loss": fused, "dense formula": loss.dense_wcl_loss}
+    batches = BATCHES[device.type]
+    costs = {
+        name: {batch: loss.measure_cost(each, batch, device) for batch in batches} for name, each in losses.items()
+    }
+    print(f"\nForward and backward, beside the dense formula in plain PyTorch:\n\n{_cost_table(costs).plain()}")
+    return costs
+
+
+def _cost_table(costs: Costs) -> Table:
+    header = ["B", *(f"{name}, {unit}" for unit in ("ms", "peak MiB") for name in costs)]
+    rows: list[list[Entry]] = []
+    for batch in next(iter(costs.values())):
+        row = [by_batch[batch] for by_batch in costs.values()]
+        times = [f"{cost.milliseconds:,.{2 if cost.milliseconds < 10 else 0}f}" if cost else None for cost in row]
+        peaks = [f"{cost.mebibytes:,.1f}" if cost else "out of memory" for cost in row]
+        rows.append([f"{batch:,}", *times, *peaks])
+    return Table(header, rows)
+
+
+def _show_scores(run: RunFolder, trained: Network, recipe: Recipe, data: Data, device: torch.device) -> None:
+    def row(name: str, network: Network, probes: dict[str, Any]) -> list[Entry]:
+        accuracies = [probes[probe][key] for probe in scores.PROBES for key in ("accuracy", "worst_group_accuracy")]
+        return [name, *(f"{share:.1%}" for share in (_views_matched(network, recipe, data, device), *accuracies))]
+
+    start = build_networks(recipe, len(data.class_names), device, fresh=True)["main"].eval()
+    results = scores.evaluate(run, recipe, data, device)
+    rows = [
+        row("Pretrained start" if recipe.pretrained else "Untrained", start, scores.probe_scores(start, recipe, data)),
+        row(f"WCL, {results['step']:,} steps", trained, results["probes"]),
+    ]
+    header = ["Encoder", "Views matched", "Average", "Worst group", "Average, balanced", "Worst group, balanced"]
+    print(f"\n{Table(header, rows).plain()}\n\n{MEANING}")
+
+
+@torch.no_grad()
+def _views_matched(network: Network, recipe: Recipe, data: Data, device: torch.device) -> float:
+    """The top-1 contrastive accuracy on one augmented batch of test images."""
+    size = min(recipe.batch_size, BATCH_SIZE, len(data.test))
+    held_out = replace(data, train=data.test, unlabelled=None)
+    (batch,) = Pipeline(replace(recipe, batch_size=size), held_out, World(device)).batches(0, 1)
+    ranks = wcl_fast.positive_rank(*network(batch.views).chunk(2), views=True)
+    return (ranks == 0).float().mean().item()
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"the CPU with {threads} thread{'s' * (threads > 1)}"
