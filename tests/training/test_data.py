@@ -68,6 +68,7 @@ SAVED_AS = {
     "spaces": lambda text: text.replace(",", " , ").encode(),
     "empty last column": lambda text: text.replace("\n", ",\n").encode(),
     "decimals": lambda text: text.replace(",1,", ",1.0,").encode(),
+    "exponents": lambda text: text.replace(",1,", ",1.00E+00,").encode(),
     "sorted another way": lambda text: header_then(text, reversed).encode(),
 }
 

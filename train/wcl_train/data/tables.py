@@ -37,9 +37,9 @@ class Row:
         return self.cells[column]
 
     def choice(self, column: str, allowed: Sequence[int]) -> int:
-        """The cell as one of the `allowed` whole numbers; 1, +1, 1.0 and 1,00 are the same."""
+        """The cell as one of the `allowed` whole numbers; 1, +1, 1.0, 1,00 and 1E+00 are the same."""
         value = self.text(column)
-        match = re.fullmatch(r"([+-]?\d+)([.,]0{1,2})?", value.replace("−", "-"))
+        match = re.fullmatch(r"([+-]?\d+)([.,]0{1,2})?([eE]\+?0+)?", value.replace("−", "-"))
         if not match or int(match[1]) not in allowed:
             choices = ", ".join(map(str, allowed))
             raise UserError(f"{self.path}, line {self.line}: {column} is {value!r}, but must be one of {choices}")
