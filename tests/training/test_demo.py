@@ -13,6 +13,7 @@ import wcl_fast
 from wcl_train import demo
 from wcl_train.__main__ import main
 from wcl_train.demo import loss
+from wcl_train.recipe import Recipe
 from wcl_train.support.figures import group_colours
 from wcl_train.training.metrics import read_metrics
 
@@ -64,10 +65,11 @@ def test_a_wrong_loss_shows_in_the_errors():
     assert loss.relative_errors(lambda *x: 1.01 * wcl_fast.wcl_loss(*x), CPU) == pytest.approx((0.01, 0.01), rel=1e-3)
 
 
-def test_a_formula_that_runs_out_of_memory_is_said_to(wcl, monkeypatch, tmp_path):
+def test_a_formula_that_runs_out_of_memory_is_said_to(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(loss, "dense_wcl_loss", mock.Mock(side_effect=torch.OutOfMemoryError))
-    out = wcl("demo", "--max-steps", 1, "--batch-size", 8, "--out", tmp_path)
-    assert cells(out, "1,024")[1::2] == ["–", "out of memory"]
+    costs = demo._show_loss(Recipe(), CPU)
+    assert cells(capsys.readouterr().out, "1,024")[1::2] == ["–", "out of memory"]
+    demo.plot_costs(costs, "", tmp_path / "loss.png")
     assert (tmp_path / "loss.png").exists()
 
 
