@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +31,8 @@ def measure(recipe: Recipe, outputs: Sequence[Tensor], batch: Batch, world: Worl
     """Over the whole batch, so every rank must call it."""
     if recipe.method == "supervised":
         return {}
-    ranks = positive_rank(*outputs[0].chunk(2), views=True, backend=recipe.backend, gather_distributed=world.size > 1)
+    options: dict[str, Any] = {"backend": recipe.backend, "gather_distributed": world.size > 1}
+    ranks = positive_rank(*outputs[0].chunk(2), views=True, **options)
     values = {"top1_accuracy": _share(ranks == 0, world)}
     if recipe.method in DEBIASED:
         values["clamped_share"] = _share(_clamped(recipe, outputs, batch, world.size), world)
