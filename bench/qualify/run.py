@@ -38,7 +38,7 @@ def work(order: Path) -> None:
     from bench.qualify import steps
 
     if os.environ.get("TRITON_INTERPRET") == "1":
-        interpreter.allow_runtime_loop_bounds()
+        interpreter.set_up()
     records, tasks = json.loads(order.read_text())
     while tasks:
         task, failed = tasks.pop(0), False

@@ -1,6 +1,5 @@
 """Makes Triton's interpreter as strict as a GPU where that matters to these kernels, and faster."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -10,8 +9,7 @@ from torch.utils._pytree import tree_leaves
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
-from bench.offline.interpreter import allow_runtime_loop_bounds
-from wcl_kernels import tiles
+from bench.offline.interpreter import set_up
 
 Builder = interpreter.InterpreterBuilder
 
@@ -86,16 +84,11 @@ def shorten_plain_arithmetic():
 
 
 def install():
-    allow_runtime_loop_bounds()
+    set_up()
     launch = Launch()
-    # Triton works out whether each integer operation overflows, but looks at the answer only when debugging.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
     remember_types()
     shorten_plain_arithmetic()
     interpreter.TensorHandle.__post_init__ = lambda self: None  # Triton's check of its own interpreter
-    tiles.tuning = dataclasses.replace(tiles.tuning, row_elements=2**15)  # its time goes by the number of blocks
 
     @wrap(interpreter.GridExecutor, "_init_args_hst")
     def note_tensors(original, self, args, kwargs):
