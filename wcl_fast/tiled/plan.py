@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -65,10 +66,11 @@ class Plan(Problem):
         self.sizes = sizes
         self.dtype = torch.float64 if torch.float64 in request.dtypes[: len(Inputs._fields)] else torch.float32
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
-        kind = self.request.device.type
-        under_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        return torch.autocast(kind, enabled=False) if under_autocast else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Below autocast and autograd, as inside an operator. Their bookkeeping would dominate a small batch."""
+        with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+            yield
 
     def _checked_numbers(self, numbers: Numbers) -> tuple[Numbers, Value]:
         """With the scale itself in place of a temperature. Also returns a dot product over its cosine."""

@@ -24,7 +24,7 @@ class TileSizes(NamedTuple):
     strip_columns: int
 
 
-CPU_TILES = TileSizes(512, 256, 1024)
+CPU_TILES = TileSizes(768, 256, 2048)
 DEVICE_TILES = TileSizes(2048, 1024, 4096)
 
 
