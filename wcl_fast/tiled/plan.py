@@ -53,6 +53,10 @@ def plan_for(request: Request) -> "Plan":
 
 @functools.lru_cache(16)
 def _cached_plan(request: Request, sizes: TileSizes) -> "Plan":
+    if request.device.type == "cpu":
+        # glibc hands free memory back once it exceeds twice the largest block freed so far, up to 32 MiB. Every tile
+        # would then pay for fresh pages, which doubles the time. Freeing one such block, untouched, raises that limit.
+        torch.UntypedStorage(31 * 2**20)
     return Plan(request, sizes)
 
 
