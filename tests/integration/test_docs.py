@@ -1,9 +1,13 @@
 """The code in the README and on the page about weights runs, and the docs' links lead somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
+from tests.integration.peers import ONE_WORKER, peer
 from tests.support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -13,8 +17,33 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
+def test_the_readmes_commands_run(tmp_path):
+    """In this environment, with nothing installed anew, and with the demo and the tests cut short."""
+    demo = "import sys, wcl_train.demo as d; from wcl_train.__main__ import main; d.BATCHES.update(cpu=(8,), cuda=(8,))"
+    programs = {
+        "wcl": f'-c "{demo}; sys.exit(main())" "$@" --epochs 1 --out {tmp_path}/demo',
+        "python": '"$@" -n 0 -p no:cacheprovider tests/losses/test_weights.py',
+    }
+    (tmp_path / "bin").mkdir()
+    for name, arguments in programs.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nexec {sys.executable} {arguments}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    (tmp_path / "oldest-triton").mkdir()
+    for name in (".has-train", ".has-test", "oldest-triton/.installed"):
+        (tmp_path / name).touch()
+
+    (commands,) = blocks(ROOT / "README.md", "sh")
+    environment = os.environ | {"VENV": str(tmp_path), "MAKEFLAGS": "", "PYTHONPATH": ".:kernels:train"}
+    done = subprocess.run(["sh", "-ec", commands], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / "demo/loss.png").exists() and " passed" in done.stdout
+    assert set(re.findall(r"^```(\w+)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)) == {"sh", "python"}
+
+
+@ONE_WORKER
 @pytest.mark.parametrize("page", ["README.md", "docs/weights.md"])
 def test_the_python_blocks_run_in_order(page):
+    peer("lightly")
     scope = {}
     for block in blocks(ROOT / page, "python"):
         exec(block, scope)
