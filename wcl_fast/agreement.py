@@ -21,12 +21,15 @@ class Summary(NamedTuple):
     digest: int  # of its description
     rows: int
     negative_rows: int
+    ids: int  # how many go on over the negatives
+    weights: int
 
 
 class Agreed(NamedTuple):
     rows: tuple[int, ...]  # of each rank
     negative_rows: tuple[int, ...]
     dtypes: dict[str, torch.dtype]  # for each embedding, one that holds it on every rank
+    covering: tuple[str, ...]  # which of the ids and the weights go on over the negatives
 
 
 def _needs_gradient(x: Any) -> bool:
@@ -60,14 +63,16 @@ def _exchange_device(inputs: Inputs, group: Any) -> torch.device:
 
 
 @never_compiled
-def agree(check: Callable[[], dict[str, Any]], inputs: Inputs, group: Any) -> Agreed:
+def agree(check: Callable[[], dict[str, Any]], names: Any, inputs: Inputs, group: Any) -> Agreed:
     """`check` checks this rank's call, and returns its description."""
     problem, description = None, {}
-    mine, codes = Summary(1, 0, 0, 0), [0] * len(EMBEDDINGS)
+    mine, codes = Summary(failed=1, digest=0, rows=0, negative_rows=0, ids=0, weights=0), [0] * len(EMBEDDINGS)
     try:
         description = check()
         digest = int.from_bytes(hashlib.sha256(repr(description).encode()).digest()[:7])
-        mine = Summary(0, digest, len(inputs.first), 0 if inputs.negatives is None else len(inputs.negatives))
+        rows, negative_rows = len(inputs.first), 0 if inputs.negatives is None else len(inputs.negatives)
+        ids, weights = (0 if x is None else len(x) - rows for x in (inputs.ids, inputs.weights))
+        mine = Summary(0, digest, rows, negative_rows, ids, weights)
         codes = [0 if (x := getattr(inputs, field)) is None else FLOAT_DTYPES.index(x.dtype) for field in EMBEDDINGS]
     except (TypeError, ValueError) as error:
         problem = error
@@ -86,11 +91,17 @@ def agree(check: Callable[[], dict[str, Any]], inputs: Inputs, group: Any) -> Ag
             dist.all_gather_object(details, (problem, description), group=group)
         raise _first_difference(*zip(*details, strict=True))
 
+    covering = tuple(field for field in ("ids", "weights") if any(getattr(ranks, field)))
+    for field in covering:
+        if getattr(ranks, field) != ranks.negative_rows:
+            got = f"{getattr(ranks, field)} entries for {ranks.negative_rows} negatives"
+            raise ValueError(f"{getattr(names, field)} must cover the negatives on every rank or on none, got {got}")
+
     def common_dtype(found: list[int]) -> torch.dtype:
         return FLOAT_DTYPES[found[0] if len(set(found)) == 1 else max(FLOAT_DTYPES.index(torch.float32), *found)]
 
     dtypes = dict(zip(EMBEDDINGS, map(common_dtype, codes_by_rank), strict=True))
-    return Agreed(tuple(ranks.rows), tuple(ranks.negative_rows), dtypes)
+    return Agreed(tuple(ranks.rows), tuple(ranks.negative_rows), dtypes, covering)
 
 
 def _first_difference(problems: tuple[Exception | None, ...], descriptions: tuple[dict[str, Any], ...]) -> Exception:

@@ -1,20 +1,31 @@
 """The schedule as a differentiable function. An eager call takes one `autograd.Function` and no dispatcher."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from wcl_fast import operators, schedule
 from wcl_fast.schedule import Job
 from wcl_kernels.problem import BySide, Findings, Operands, Trained
 
+_PLAIN = Tensor.__torch_dispatch__
 NO_FORWARD_MODE = 'the fast back ends have no forward-mode derivative and no torch.func; use backend="reference"'
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether a compiler, or a tensor that only stands for its data, is watching the operators."""
-    return torch.compiler.is_compiling() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def is_traced(values: Iterable[Any]) -> bool:
+    """Whether something must see the loss as one operator.
+
+    A compiler must, and so must a tensor that only stands for its data. Selective checkpointing would otherwise keep
+    products that the torch back end goes on to overwrite.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()):
+        return True
+    return any(isinstance(x, Tensor) and type(x).__torch_dispatch__ is not _PLAIN for x in values if x is not None)
 
 
 def is_transformed() -> bool:
@@ -24,7 +35,7 @@ def is_transformed() -> bool:
 
 def evaluate(job: Job, trained: Trained) -> Tensor:
     """The loss, with a gradient for the tensors in `trained`: this rank's part of the job's inputs."""
-    if is_traced(trained.first):
+    if is_traced((*job.inputs, *trained, *job.numbers.options)):
         return operators.evaluate(job, trained)
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(NO_FORWARD_MODE)

@@ -42,6 +42,7 @@ class Call:
         self.reduction: str = chosen["reduction"]
         self.samples: Shards | None = None
         self.negatives: Shards | None = None
+        self.covering: tuple[str, ...] = ()  # of the ids and the weights, those that go on over any rank's negatives
         if chosen["gather_distributed"] and distributed.spans_ranks(chosen["process_group"]):
             self._join_ranks(loss, chosen)
         else:
@@ -52,7 +53,7 @@ class Call:
         if self.inputs.negatives is not None:
             rows = self.inputs.negatives.shape[0] if self.negatives is None else self.negatives.total
             checks.row_count(names.negatives, rows, least=0)
-        embeddings = [x for x in self.inputs[: len(EMBEDDINGS)] if x is not None]
+        embeddings = [x for field in EMBEDDINGS if (x := getattr(self.inputs, field)) is not None]
         double = any(x.dtype == torch.float64 for x in embeddings)
         self.dtype = torch.float64 if double else torch.float32
         self.device = self.inputs.first.device
@@ -77,13 +78,7 @@ class Call:
             self._check()
             compared = self.options | {name: chosen[name] for name in ("reduction", "backend", "precision")}
             compared["pair_weight"] = self.weight
-            description = agreement.describe(loss, self.names, self.inputs, compared)
-            for name, x in ((self.names.ids, self.inputs.ids), (self.names.weights, self.inputs.weights)):
-                if x is not None and self.inputs.negatives is not None and len(self.inputs.negatives):
-                    description[f"{name} must cover the negatives on every rank or on none"] = len(x) > len(
-                        self.inputs.first
-                    )
-            return description
+            return agreement.describe(loss, self.names, self.inputs, compared)
 
         group = chosen["process_group"]
         if chosen["even_batches"]:
@@ -92,9 +87,10 @@ class Call:
             rows = (self.inputs.first.shape[0],) * world
             negative_rows = (0 if negatives is None else negatives.shape[0],) * world
         else:
-            rows, negative_rows, dtypes = agreement.agree(check_and_describe, self.inputs, group)
+            agreed = agreement.agree(check_and_describe, self.names, self.inputs, group)
+            rows, negative_rows, self.covering = agreed.rows, agreed.negative_rows, agreed.covering
             given = {field: x for field in EMBEDDINGS if (x := getattr(self.inputs, field)) is not None}
-            self.inputs = self.inputs._replace(**{field: x.to(dtypes[field]) for field, x in given.items()})
+            self.inputs = self.inputs._replace(**{field: x.to(agreed.dtypes[field]) for field, x in given.items()})
         self.samples = distributed.shards_of(group, rows)
         if self.inputs.negatives is not None and (self.options["gather_negatives"] or self.inputs.negatives.dim() == 3):
             self.negatives = distributed.shards_of(group, negative_rows)
@@ -105,7 +101,7 @@ class Call:
             if (x := getattr(inputs, field)) is not None:
                 x = x.detach().to(dtype)
                 changes[field] = x[:rows]
-                if x.shape[0] > rows:
+                if x.shape[0] > rows or field in self.covering:
                     changes[f"negative_{field}"] = x[rows:]
         self.inputs = inputs._replace(**changes)
 

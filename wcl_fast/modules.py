@@ -117,6 +117,11 @@ class NTXentLoss(Loss):
         super().__init__(cast(Common, common), temperature=temperature, pair_weight=pair_weight)
         self.memory_bank = bank_of(memory_bank_size)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "memory_bank"):  # pickled by release 0.1
+            self.memory_bank = None
+
     def forward(self, z1: Tensor, z2: Tensor, **per_batch: Any) -> Tensor:
         if self.memory_bank is None:
             return softmax.nt_xent_loss(z1, z2, **self.options(), **per_batch)

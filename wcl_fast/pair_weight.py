@@ -4,11 +4,14 @@ The function is called once with symbols in place of tensors, and each operation
 no source text, and is repeated in every call of a loss, so a number that has changed is never stale.
 """
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from wcl_kernels.expression import LEAF, Step, WeightInputs
+from torch import Tensor
+
+from wcl_kernels.expression import LEAF, LEAST_WEIGHT, Step, WeightInputs
 
 MOST_STEPS = 200
 
@@ -172,4 +175,12 @@ def trace(function: Callable[[Any], Any], guided: bool) -> Weight:
         name = getattr(function, "__qualname__", repr(function))
         hint = "A weight function may use arithmetic, comparisons, numbers and the functions of wcl_fast.op"
         raise TypeError(f"pair_weight={name} cannot be compiled: {error}. {hint}") from error
-    return Weight(tuple(tape.steps[: last.index + 1]), tuple(tape.constants))
+    steps = tuple(tape.steps[: last.index + 1])
+    # A plan is found by the steps alone, so they must settle how many constants there are.
+    constants = [step for step in steps if step.operation == LEAF and step.operands[0] >= len(WeightInputs._fields)]
+    return Weight(steps, tuple(tape.constants[: len(constants)]))
+
+
+def usable_weights(results: Tensor, weighed: Tensor) -> Tensor:
+    """A function's results: NaN where they are negative, and 0 where they are tiny or the pair is not `weighed`."""
+    return results.masked_fill(results < LEAST_WEIGHT, 0).where(results >= 0, math.nan).where(weighed, 0)

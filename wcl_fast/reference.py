@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_kernels.expression import WeightInputs
+from wcl_kernels.expression import LEAST_WEIGHT, WeightInputs
 from wcl_kernels.problem import Scalar
 
 Batch = Any  # `wcl_kernels.problem.Inputs`, with the fields that the loss has
@@ -102,12 +102,14 @@ def _towers(
 
 
 @torch.no_grad()
-def _own_weights(function: PairWeight, pairs: Pairs, guide: Pairs | None) -> Tensor | float:
+def _own_weights(function: PairWeight, pairs: Pairs, guide: Pairs | None, mask: Tensor | None) -> Tensor | float:
     if function is None:
         return 1.0
     pair = WeightInputs(pairs.cos, pairs.positive, guide and guide.cos, guide and guide.positive)
     weights = torch.zeros_like(pairs.cos) + function(pair)
-    weights = torch.where(weights >= 0, weights, math.nan).masked_fill(pairs.excluded, 0)
+    weights = torch.where(weights >= 0, weights * (weights >= LEAST_WEIGHT), math.nan).masked_fill(pairs.excluded, 0)
+    if mask is not None:
+        weights = weights.where(mask.repeat(weights.shape[0] // mask.shape[0])[:, None], 0)
     return weights if guide is None else weights + _nan_unless_finite(guide.positive)
 
 
@@ -132,7 +134,7 @@ def debiased(batch: Batch, t: Scalar, tau_plus: float | None, weight: float, pai
     """NT-Xent, if there is no τ⁺."""
     pairs = _two_views(batch, batch.first, batch.second)
     guide = None if batch.guide_first is None else _two_views(batch, batch.guide_first, batch.guide_second)
-    return _softmax_loss(pairs, t, weight * _own_weights(pair_weight, pairs, guide), tau_plus)
+    return _softmax_loss(pairs, t, weight * _own_weights(pair_weight, pairs, guide, batch.mask), tau_plus)
 
 
 def _relative_scores(logits: Tensor, pairs: Pairs) -> Tensor:
@@ -197,7 +199,7 @@ def info_nce(batch: Batch, t: Scalar, normalize: bool, in_batch: bool, pair_weig
     pairs, guide = _towers(batch, batch.first, batch.second, batch.negatives, normalize, in_batch), None
     if batch.guide_first is not None:
         guide = _towers(batch, batch.guide_first, batch.guide_second, batch.guide_negatives, True, in_batch)
-    return _softmax_loss(pairs, t, _own_weights(pair_weight, pairs, guide))
+    return _softmax_loss(pairs, t, _own_weights(pair_weight, pairs, guide, batch.mask))
 
 
 def _positives(batch: Batch, same_id: str) -> Tensor:

@@ -57,7 +57,7 @@ def _races(workloads: list[Workload], timed: bool, tiny: bool) -> list[list[Task
 
 def _trials(tiny: bool, timed: bool) -> list[list[Task]]:
     """One group for each sweep of each workload. The workloads differ in the table keys that they use."""
-    grid = [("wcl", 128, True, 3), ("wcl", 128, False, 2), ("siglip", 768, False, 2), ("nt-xent", 128, True, 2)]
+    grid = [("wcl", 128, True, 3), ("wcl", 128, False, 2), ("siglip", 768, False, 1), ("nt-xent", 128, True, 2)]
     grid += [("clip", 768, False, 2), ("wcl", 256, True, 3)]
     return [
         [

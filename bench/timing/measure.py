@@ -129,8 +129,8 @@ def outputs(loss: implementations.Loss, inputs: dict[str, Tensor], backward: boo
     trained = {name: x for name, x in inputs.items() if x.requires_grad and backward}
     with torch.set_grad_enabled(backward):
         value = loss(inputs)
-    gradients = torch.autograd.grad(value, trained, allow_unused=True) if trained else {}
-    return {"loss": value.detach()} | {name: x for name, x in gradients.items() if x is not None}
+    gradients = torch.autograd.grad(value, list(trained.values()), allow_unused=True) if trained else ()
+    return {"loss": value.detach()} | {name: x for name, x in zip(trained, gradients, strict=True) if x is not None}
 
 
 @functools.lru_cache(1)

@@ -28,10 +28,13 @@ class Step(NamedTuple):
 
 
 LEAF = "leaf"  # a step that reads one of the `WeightInputs`, or of the constants that follow them
+# A smaller weight counts as 0. Sums are kept in units of the largest e that counts, and would otherwise underflow.
+LEAST_WEIGHT = 1e-30
 
 
 def evaluate(steps: Sequence[Step], inputs: WeightInputs, constants: Sequence[Value]) -> Value:
-    leaves, results = (*inputs, *constants), list[Value]()
+    leaves = (*inputs, *constants)
+    results: list[Value] = []
     for operation, operands in steps:
         if operation == LEAF:
             results.append(leaves[operands[0]])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from bench import profile
+from bench import profile, tune
 from bench.cases import CASES, FORMS, RANK
 from bench.qualify import plan, steps, summary
 from bench.qualify import run as qualify
@@ -111,6 +111,19 @@ def test_the_full_plan_calls_its_steps_correctly():
     assert all(CASES[call.kwargs["case"]].pairs(call.kwargs["batch"]) > 2**31 for call in mocked.large_batch.mock_calls)
     assert mocked.large_batch.call_count == 2
     mocked.longest_chain.assert_called_once_with(tiles.tuning.chain)
+
+
+def test_the_full_plan_tries_only_sweeps_that_its_workloads_launch():
+    trials = [arguments for group in plan.stages(tiny=False)[-1].groups for _, arguments in group]
+    for work, triangle in {(trial["workload"], trial["triangle"]) for trial in trials}:
+        tried = {trial["sweep"] for trial in trials if (trial["workload"], trial["triangle"]) == (work, triangle)}
+        with (
+            tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30),
+            tune.recording_keys() as launched,
+            mock.patch("wcl_kernels.launch.Launch.__call__"),
+        ):
+            CASES[work.case](work._replace(batch=8).inputs(), backend="triton").backward()
+        assert tried and tried <= set(range(len(launched)))
 
 
 def test_the_real_accuracy_checks_can_be_passed_and_can_be_failed(monkeypatch):

@@ -171,6 +171,20 @@ def queues_of_each_ranks_own():
     assert_near([losses], [case(inputs | {"negatives": mine["negatives"]}, reduction="none").split(SIZES)[RANK]])
 
 
+def ids_and_weights_beside_negatives(name, covering):
+    """With three ranks, one has no negatives and one no rows."""
+    case, samples = CASES[name], sum(SIZES)
+    inputs = make(case, samples, 8)
+    ids = torch.arange(samples + (len(inputs["negatives"]) if covering else 0), device=DEVICE) % 5
+    parts = [ids[:samples].split(SIZES)[RANK], *([ids[samples:].split(QUEUE_SIZES)[RANK]] if covering else [])]
+    mine = torch.cat(parts)
+    found = case(own(inputs), ids=mine, candidate_weight=mine / 2, gather_distributed=True, reduction="none")
+    assert_near([found], [case(inputs, ids=ids, candidate_weight=ids / 2, reduction="none").split(SIZES)[RANK]])
+    if covering:
+        with pytest.raises(ValueError, match="ids must cover the negatives on every rank or on none"):
+            case(own(inputs), ids=parts[0] if RANK == WORLD - 1 else mine, gather_distributed=True)
+
+
 def second_derivative():
     mine = own(make(CASES["dcl"], sum(SIZES), 8))
     (first,) = torch.autograd.grad(CASES["dcl"](mine, gather_distributed=True), mine["z1"], create_graph=True)
@@ -194,6 +208,8 @@ def scenarios():
         yield "frozen", per_anchor, (CASES["clip"], backend, SIZES, 8, "exact", "image")
     for arguments in (("wcl", 64), ("supcon", 300)) if WORLD == 2 else (("clip", 300), ("nt-xent", 64)):
         yield "tiles", many_tiles, arguments
+    for arguments in (("info-nce-queue", False), ("info-nce-queue", True), ("info-nce-own", False)):
+        yield "queue", ids_and_weights_beside_negatives, arguments
     yield "queue", queues_of_each_ranks_own, ()
     yield "errors", same_error_everywhere, ()
     yield "errors", ranks_that_disagree, ()

@@ -1,6 +1,7 @@
 """What PyTorch users take for granted."""
 
 import copy
+import functools
 import pickle
 import sys
 from unittest import mock
@@ -8,7 +9,8 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils.checkpoint import checkpoint
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import wcl_fast
 from bench import parity
@@ -162,6 +164,34 @@ def test_activation_checkpointing(case, backend, reentrant):
     checkpoint(loss, *inputs.values(), use_reentrant=reentrant).backward()
     found = torch.cat([inputs[name].grad.flatten() for name in case.trained])
     assert_near([found], run(case, inputs, backend=backend)[1:], 1e-6)
+
+
+@pytest.mark.parametrize("name", ["wcl", "bias", "info-nce", "clip", "triplet-semi-hard"])
+def test_selective_checkpointing_that_keeps_products(name, backend):
+    def policy(context, operator, *args, **kwargs):
+        return (
+            CheckpointPolicy.MUST_SAVE if operator is torch.ops.aten.mm.default else CheckpointPolicy.PREFER_RECOMPUTE
+        )
+
+    case, contexts = CASES[name], functools.partial(create_selective_checkpoint_contexts, policy)
+    inputs = make(case, 6, 8)
+    loss = checkpoint(case, inputs, backend=backend, use_reentrant=False, context_fn=contexts)
+    assert_near([loss, gradients(case, inputs, loss)], run(case, inputs, backend="reference"))
+
+
+@pytest.mark.parametrize("name", ["bias", "info-nce-queue"])
+def test_a_last_input_that_only_stands_for_its_data(name, backend):
+    """The functional collectives return such tensors."""
+    case = CASES[name]
+    inputs, last = make(case, 6, 8), case.inputs[-1]
+    wrapped = AsyncCollectiveTensor(inputs[last].detach())
+    assert_near([case(inputs | {last: wrapped}, backend=backend)], [case(inputs, backend="reference")])
+
+
+def test_a_module_pickled_before_it_had_a_memory_bank():
+    module, inputs = wcl_fast.NTXentLoss(), make(CASES["nt-xent"], 6, 8)
+    del module.memory_bank
+    assert pickle.loads(pickle.dumps(module))(**inputs) == wcl_fast.nt_xent_loss(**inputs)
 
 
 def test_the_kernels_never_wait_for_the_device_or_have_a_size_that_depends_on_data(any_case):

@@ -10,6 +10,7 @@ import wcl_fast
 from bench.cases import CASES
 from tests.support import DEVICE, assert_near, make
 from wcl_fast import op
+from wcl_fast.pair_weight import trace
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 
@@ -89,6 +90,59 @@ def test_with_a_guide_and_the_sample_keywords(name, backend):
         for chosen, dtype in ((backend, torch.float32), ("reference", torch.float64))
     )
     assert_near(with_gradients(found, *trained), with_gradients(expected, *trained))
+
+
+@pytest.mark.parametrize("name", ["nt-xent", "info-nce", "info-nce-own"])
+def test_a_function_that_is_not_defined_for_masked_anchors(name, backend):
+    case, mask = CASES[name], torch.arange(6, device=DEVICE) < 4
+    inputs, t = make(case, 6, 8), torch.tensor(0.3, requires_grad=True)
+    options = {"pair_weight": lambda pair: (pair.cos / pair.positive) ** 2, "backend": backend}
+    found, expected = case(inputs, t, mask=mask, **options), case({k: x[:4] for k, x in inputs.items()}, t, **options)
+    assert_near(with_gradients(found, t, *inputs.values()), with_gradients(expected, t, *inputs.values()))
+
+
+@pytest.mark.parametrize(("t", "slope"), [(0.02, 100), (0.01, 130), (0.005, 100)])
+def test_a_tiny_weight_on_the_nearest_negative_hides_no_other(t, slope, backend):
+    query, noise, other = torch.randn(3, 32, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    query, key, copies = query.requires_grad_(), query.detach() + 2.2 * noise, query.detach() + 0.05 * other
+
+    def loss(dtype, backend):
+        options = {"pair_weight": lambda pair: op.sigmoid(slope * (pair.positive - pair.cos)), "backend": backend}
+        return wcl_fast.info_nce_loss(query.to(dtype), key.to(dtype), copies.to(dtype), temperature=t, **options)
+
+    found, expected = loss(torch.float32, backend), loss(torch.float64, "reference")
+    assert_near(with_gradients(found, query), with_gradients(expected, query), 2e-4)
+
+
+@pytest.mark.parametrize("name", ["info-nce-queue", "info-nce-own"])
+def test_a_nan_negative_shows_even_if_it_gets_no_weight(name, backend):
+    inputs = make(CASES[name], 4, 8)
+    inputs["negatives"].detach()[-1] = math.nan
+    assert CASES[name](inputs, pair_weight=lambda pair: pair.cos < 0.5, backend=backend).isnan()
+    if name == "info-nce-queue":
+        weights = (torch.arange(11, device=DEVICE) < 10).float()
+        assert CASES[name](inputs, candidate_weight=weights, backend=backend).isnan()
+
+
+def test_per_query_negatives_compile_in_one_graph(backend):
+    torch.compiler.reset()
+    inputs = make(CASES["info-nce-own"], 4, 8)
+
+    def loss(x):
+        return CASES["info-nce-own"](x, pair_weight=hardness, backend=backend)
+
+    assert_near([torch.compile(loss, fullgraph=True, backend="eager")(inputs)], [loss(inputs)])
+
+
+def test_numbers_that_the_result_does_not_use_change_nothing(backend):
+    def wasteful(pair):
+        weight = hardness(pair)
+        op.where(pair.cos > 0.9, 0.0, weight)
+        return weight
+
+    assert trace(wasteful, guided=False) == trace(hardness, guided=False)
+    inputs = make(CASES["nt-xent"], 4, 8)
+    assert len({CASES["nt-xent"](inputs, pair_weight=f, backend=backend).item() for f in (hardness, wasteful)}) == 1
 
 
 def test_a_function_without_source_text_and_a_constant_that_changes(backend):

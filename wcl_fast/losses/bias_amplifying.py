@@ -47,9 +47,10 @@ def bias_amplifying_loss(
     call = Call("bias_amplifying_loss", NAMES, Inputs(b1, b2, mask=mask), options, common)
     if call.backend == "reference":
         return call.reduce(call.dense(reference.bias_amplifying, call.options["tau_plus"], negatives))
-    b1, b2 = call.inputs[:2]  # type: ignore[assignment]
+    assert call.inputs.second is not None
+    b1, b2 = call.inputs.first, call.inputs.second  # in the dtypes that the ranks agreed on
     # A compiler fuses the closed form by itself, and only that has higher and forward-mode derivatives.
-    if call.backend == "torch" or autograd.is_traced(b1) or autograd.is_transformed():
+    if call.backend == "torch" or autograd.is_traced(call.inputs) or autograd.is_transformed():
         return call.reduce(_closed_form(call, b1, b2))
     if call.samples is None:
         return _Kernels.apply(call, call.reduction, b1, b2)

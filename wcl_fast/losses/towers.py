@@ -1,7 +1,7 @@
 """Losses between two towers, whose rows match one to one."""
 
 import math
-from typing import Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from wcl_fast import reference
 from wcl_fast.call import Call, input_names
 from wcl_fast.losses.guides import Guide, with_guide
 from wcl_fast.options import Common
+from wcl_fast.pair_weight import usable_weights
 from wcl_fast.reference import PairWeight
 from wcl_fast.rows import unit_rows
 from wcl_kernels import expression, op
@@ -67,34 +68,55 @@ def info_nce_loss(
     if negatives is None and not in_batch:
         raise ValueError("in_batch=False leaves only `negatives` as negatives, but negatives is None")
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.info_nce, call.scalar("temperature"), normalize, in_batch, pair_weight))
-    if negatives is not None and negatives.dim() == 3:
-        return call.reduce(_with_own_negatives(call))
-    return call.fused(softmax.SOFTMAX, Layout(in_batch=in_batch))
+        loss = call.reduce(call.dense(reference.info_nce, call.scalar("temperature"), normalize, in_batch, pair_weight))
+    elif negatives is not None and negatives.dim() == 3:
+        loss = call.reduce(_with_own_negatives(call))
+    else:
+        loss = call.fused(softmax.SOFTMAX, Layout(in_batch=in_batch))
+    if negatives is None or (pair_weight is None and ids is None and candidate_weight is None):
+        return loss
+    # A negative that every query leaves out is still multiplied in the backward pass, so its NaN must show here.
+    checked = negatives if negatives.dim() == 2 else call.widened(negatives)
+    return loss + torch.where(checked.isfinite().all(), 0, math.nan)
+
+
+class _Cosines(NamedTuple):
+    negatives: Tensor  # [B, K]
+    positive: Tensor  # [B, 1]
+
+
+def _own_cosines(query: Tensor, key: Tensor, negatives: Tensor, normalize: bool) -> _Cosines:
+    if normalize:
+        query, key, negatives = unit_rows(query), unit_rows(key), unit_rows(negatives)
+    return _Cosines((query[:, None] * negatives).sum(2), (query * key).sum(1, keepdim=True))
+
+
+@torch.no_grad()
+def _own_log_weights(call: Call, cos: _Cosines) -> Tensor:
+    inputs: Any = call.inputs
+    pair = expression.WeightInputs(cos.negatives, cos.positive, None, None)
+    if inputs.guide_first is not None:
+        guides = [call.widened(x) for x in (inputs.guide_first, inputs.guide_second, inputs.guide_negatives)]
+        guided = _own_cosines(*guides, normalize=True)  # type: ignore[misc]
+        pair = expression.WeightInputs(cos.negatives, cos.positive, guided.negatives, guided.positive)
+    constants = [cos.positive.new_full((), value) for value in call.weight.constants]
+    live = torch.ones_like(cos.positive, dtype=torch.bool) if inputs.mask is None else inputs.mask[:, None]
+    return usable_weights(expression.evaluate(call.weight.steps, pair, constants), live).log().clamp_min(-1e30)
 
 
 def _with_own_negatives(call: Call) -> Tensor:
     """Those take no more work than reading them, so they join the loss over the keys in plain PyTorch."""
-
-    def cosines(query: Tensor, key: Tensor, negatives: Tensor, normalize: bool) -> tuple[Tensor, Tensor]:
-        if normalize:
-            query, key, negatives = unit_rows(query), unit_rows(key), unit_rows(negatives)
-        return (query[:, None] * negatives).sum(2), (query * key).sum(1, keepdim=True)
-
+    inputs: Any = call.inputs
     # Both parts of the query's gradient, which nearly cancel, are added before it is rounded to the query's dtype.
-    query, key, negatives, *guides = (x if x is None else call.widened(x) for x in call.inputs[:6])
-    cos, positive = cosines(query, key, negatives, call.options["normalize"])  # type: ignore[arg-type]
-    log_ratios = (cos - positive) / call.scalar("temperature")
+    query, key = call.widened(inputs.first), call.widened(inputs.second)
+    cos = _own_cosines(query, key, call.widened(inputs.negatives), call.options["normalize"])
+    log_ratios = (cos.negatives - cos.positive) / call.scalar("temperature")
     if call.weight.steps:
-        with torch.no_grad():
-            guided = (None, None) if guides[0] is None else cosines(*guides, True)  # type: ignore[call-arg, arg-type]
-            constants = [cos.new_full((), value) for value in call.weight.constants]
-            weights = expression.evaluate(call.weight.steps, expression.WeightInputs(cos, positive, *guided), constants)
-        log_ratios = log_ratios + weights.log().clamp_min(-1e30)
+        log_ratios = log_ratios + _own_log_weights(call, cos)
 
-    over_keys = torch.where(positive.T.isfinite(), 0, math.nan)
+    over_keys = torch.where(cos.positive.T.isfinite(), 0, math.nan)
     if call.options["in_batch"]:
-        call.inputs = call.inputs._replace(first=query, second=key, negatives=None, guide_negatives=None)  # type: ignore[arg-type]
+        call.inputs = inputs._replace(first=query, second=key, negatives=None, guide_negatives=None)
         call.negatives = None
         over_keys = call.per_anchor(softmax.SOFTMAX, TOWERS)
     return call.masked(over_keys + op.softplus(log_ratios.logsumexp(1) - over_keys))

@@ -1,7 +1,6 @@
 """From a tile of dot products to a loss's terms. `wcl_kernels.pairs` does the same in Triton."""
 
 import functools
-import math
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wcl_fast.pair_weight import usable_weights
 from wcl_kernels import expression, op
 from wcl_kernels.expression import WeightInputs
 from wcl_kernels.maths import LN2, NO_PEAK, Pair, Pass, Peaks, Record, Value
@@ -141,7 +141,8 @@ class Tile:
         inputs = WeightInputs(self._cosines(self.dots), anchor.positive, guide_cos, anchor.guide_positive)
         constants = [self.dots.new_full((), value) for value in work.numbers.constants]
         weight = expression.evaluate(work.problem.spec.steps, inputs, constants).to(self.dots.dtype)
-        return weight.where(weight >= 0, math.nan).where(counts != 0, 0)
+        weighed = (counts != 0) & (anchor.live != 0) if work.problem.has_copies else counts != 0
+        return usable_weights(weight, weighed)
 
     def _counts(self, sweep_pass: Pass, dim: int) -> Tensor:
         """How often each pair counts."""
@@ -184,8 +185,9 @@ class Tile:
         fields = {}
         if "e" in reads:
             fields["exponent"] = rule.dots - peaks.main.unsqueeze(dim)
-            # Where a positive can be the peak, negatives far below it make up the whole of a tiny loss.
-            fields["e"] = op.flushed_exp2(fields["exponent"], -100.0 if self.work.problem.loss.by_id else -60.0)
+            # If the peak is a positive's, or has a tiny weight, pairs far below it can make up the whole loss.
+            deep = self.work.problem.loss.by_id or rule.weight is not None
+            fields["e"] = op.flushed_exp2(fields["exponent"], -126.0 if deep else -60.0)
         if "guide_e" in reads:
             fields["guide_e"] = op.flushed_exp2(rule.guide_dots - peaks.guide.unsqueeze(dim))
         return fields
