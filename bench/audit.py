@@ -93,8 +93,8 @@ def faults(kernel: Kernel, precision: str) -> list[str]:
 
 
 def per_pair(launches: Sequence[Launch]) -> tuple[float, float, float]:
-    """Instructions, MUFU and the estimated floor over all passes. A pass in several launches counts once."""
-    kernels = dict(launches).values()
+    """Instructions, MUFU and the estimated floor over launches that each cover the whole matrix."""
+    kernels = [launch.kernel for launch in launches]
     return sum(k.instructions for k in kernels), sum(k.mufu for k in kernels), sum(k.floor for k in kernels)
 
 
@@ -120,7 +120,8 @@ def audit(scenarios: Sequence[Scenario], arches: Sequence[int], counts: bool = T
                     rows.append(_row(kernel, scenario.width))
                     where = f"sm_{arch} {kernel.name} at D = {scenario.width}"
                     problems += [f"{where}: {fault}" for fault in faults(kernel, scenario.precision)]
-            if counts and scenario._replace(batch="small") == Scenario(scenario.case):
+            whole = scenario.batch != "sharded" and scenario.case != "info-nce-queue"  # whose launches cover parts
+            if counts and whole and scenario._replace(batch="small") == Scenario(scenario.case):
                 instructions, mufu, floor = per_pair(launches)
                 figures = [f"{instructions:.1f}", f"{mufu:.2f}", f"{floor:.3f}"]
                 totals.append([f"sm_{arch}", scenario.case, scenario.batch, *figures])

@@ -1,14 +1,9 @@
 """The two ranks of `test_caching_distributed`. Each runs every scenario against the uncached step."""
 
-import datetime
-import gc
 import importlib
-import json
 import os
 import sys
-import traceback
 from functools import cache, partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,50 +15,31 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import wcl_fast
+from tests.integration import caching_fsdp
 from tests.integration.caching_models import (
     Apply,
     Checkpointed,
     ScaleOutside,
-    TwoTowers,
     WeightInAList,
     assert_same_gradients,
     cached_nt_xent,
     encoder,
-    gradients,
     make_views,
     plain_nt_xent,
     with_twin,
 )
+from tests.integration.caching_steps import (
+    DDP_OPTIONS,
+    STEPS,
+    LossInForward,
+    assert_steps_match,
+    gathered_clip_loss,
+    gathered_loss,
+    own,
+    whole_batch,
+)
+from tests.support.two_ranks import run_ranks
 from wcl_fast import cached_backward, cached_loss
-from wcl_fast.caching import MicroBatch
-
-STEPS = 3  # DDP rebuilds its buckets in the second, and reports an unfinished reduction a step late
-DDP_OPTIONS = {
-    "plain": {},
-    "find_unused_parameters": {"find_unused_parameters": True},
-    "static_graph": {"static_graph": True},
-}
-gathered_loss = partial(cached_nt_xent, gather_distributed=True)
-gathered_clip_loss = partial(wcl_fast.clip_loss, gather_distributed=True)
-
-
-def own(views, split=9):
-    """By default the ranks have three micro-batches and one. At 11, the second has no rows."""
-    return [view.tensor_split([split])[dist.get_rank()] for view in views]
-
-
-def assert_steps_match(model, cached_step, plain_step, **options):
-    """Gradients accumulate over the steps, so a reduction that is missed or repeated shows."""
-    views, (model, plain) = make_views(), with_twin(model)
-    parallel = DistributedDataParallel(model, **options)
-    for _ in range(STEPS):
-        cached_step(parallel, views)
-        plain_step(plain, views)
-        assert_same_gradients(model, plain)
-
-
-def whole_batch(model, views):
-    plain_nt_xent(model, views).backward()
 
 
 def reduces_once(split, wrap=lambda parallel: parallel):
@@ -202,15 +178,6 @@ def a_rank_that_joins_early():
         assert_same_gradients(model, plain)
 
 
-class LossInForward(nn.Module):
-    def __init__(self, net):
-        super().__init__()
-        self.net = net
-
-    def forward(self, views):
-        return gathered_loss(self.net, own(views))
-
-
 def called_inside_the_wrapper(options):
     def plain_step(model, views):
         whole_batch(model.net, views)
@@ -240,83 +207,6 @@ def a_weight_in_a_list_inside_the_wrapper():
     parallel = DistributedDataParallel(LossInForward(WeightInAList()))
     with pytest.raises(RuntimeError, match=r"WeightInAList\.weight through a list.*DistributedDataParallel"):
         parallel(make_views()).backward()
-
-
-def shard(*modules):
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for module in modules:
-        fully_shard(module, mesh=mesh)
-
-
-def assert_same_sharded_gradients(model, plain):
-    found = {name: gradient.full_tensor() for name, gradient in gradients(model).items()}
-    torch.testing.assert_close(found, gradients(plain))
-
-
-def fsdp(split):
-    views, (model, plain) = make_views(), with_twin(TwoTowers(scale_shape=(1,)))
-    shard(model.image[0], model.text, model)
-    for _ in range(STEPS):
-        (cached_loss(gathered_clip_loss, [(model, own(views, split))], micro_batch=4) / 3).backward()
-        (wcl_fast.clip_loss(*plain(*views)) / 3).backward()
-        assert_same_sharded_gradients(model, plain)
-    with torch.no_grad():
-        cached_loss(gathered_clip_loss, [(model, own(views, split))], micro_batch=4)
-
-
-def fsdp_with_unequal_splits_of_the_callers():
-    model = encoder()
-    shard(model)
-    batch = [MicroBatch(make_views(2)[0], rows=2)] * (1 + dist.get_rank())
-    with pytest.raises(ValueError, match="equally many MicroBatch entries, got from 1 to 2"):
-        cached_loss(torch.sum, [(model, batch)], micro_batch=4)
-
-
-def fsdp_beside_an_ordinary_forward_pass():
-    views, (model, plain) = make_views(), with_twin(encoder())
-    shard(model[0], model)
-    (model(views[0]).mean() + gathered_loss(model, own(views))).backward()
-    (plain(views[0]).mean() + plain_nt_xent(plain, views)).backward()
-    assert_same_sharded_gradients(model, plain)
-    with pytest.raises(RuntimeError, match=r"ordinary forward pass .* FSDP.*each term separately"):
-        (gathered_loss(model, own(views)) + model(views[0]).mean()).backward()
-
-
-def the_older_fsdp():
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
-    views, (model, plain) = make_views(), with_twin(encoder())
-    model = wrap(nn.Sequential(wrap(model[0]), *model[1:]))
-    for _ in range(2):
-        gathered_loss(model, own(views)).backward()
-        whole_batch(plain, views)
-        for each in (model, plain):
-            torch.optim.SGD(each.parameters(), 0.5).step()
-    with torch.no_grad():
-        torch.testing.assert_close(model(views[0]), plain(views[0]))
-    with pytest.raises(RuntimeError, match="part of a larger FSDP module"):
-        wrap(LossInForward(wrap(encoder())))(views)
-
-
-def called_inside_fsdp(units):
-    model = LossInForward(encoder())
-    shard(*[model.get_submodule(name) for name in units], model)
-    with pytest.raises(RuntimeError, match=r"part of a larger FSDP module.*shard only the encoders"):
-        model(make_views())
-
-
-def fsdp_frees_each_layer_in_the_replay():
-    views, (model, plain), gathered = make_views(), with_twin(LossInForward(Checkpointed(reentrant=False))), []
-    net = model.net
-    shard(net.first, net.rest[0], net)
-    net.rest[2].register_forward_pre_hook(lambda *_: gathered.append(type(net.first.weight) is nn.Parameter))
-    model(views).backward()
-    whole_batch(plain.net, views)
-    assert_same_sharded_gradients(model, plain)
-    assert gathered and not any(gathered[:7])  # six in the first run. Later ones include FSDP's backward prefetch
 
 
 class Synchronised(nn.SyncBatchNorm):
@@ -412,15 +302,7 @@ SCENARIOS = {
     "inside DDP, a weight in a list": a_weight_in_a_list_inside_the_wrapper,
     "inside DDP, a closure in cached_loss": partial(a_closure_inside_the_wrapper, cached_loss),
     "inside DDP, a closure in cached_backward": partial(a_closure_inside_the_wrapper, cached_backward),
-    "FSDP, beside an ordinary forward pass": fsdp_beside_an_ordinary_forward_pass,
-    "FSDP, uneven ranks": partial(fsdp, 9),
-    "FSDP, a rank with no rows": partial(fsdp, 11),
-    "FSDP, the caller's splits": fsdp_with_unequal_splits_of_the_callers,
-    "FSDP, resharding": fsdp_frees_each_layer_in_the_replay,
-    "FullyShardedDataParallel": the_older_fsdp,
-    "inside FSDP": partial(called_inside_fsdp, []),
-    "inside FSDP, a unit": partial(called_inside_fsdp, ["net"]),
-    "inside FSDP, units": partial(called_inside_fsdp, ["net.0", "net.2"]),
+    **caching_fsdp.SCENARIOS,
     "synchronised batch norm": synchronised_batch_norm,
     "Lightning, accumulation": partial(under_lightning, "cached_loss", {}, accumulate=2),
     "Fabric": under_fabric,
@@ -440,24 +322,7 @@ for label, options in DDP_OPTIONS.items():
 SCENARIOS["Accelerate"] = under_accelerate  # last, since its state is global
 
 
-def run_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
-    failures = dict.fromkeys(SCENARIOS, "")
-    for name, scenario in SCENARIOS.items():
-        torch.manual_seed(0)
-        try:
-            scenario()
-        except (AssertionError, pytest.fail.Exception):
-            failures[name] = f"rank {rank}\n{traceback.format_exc()}"
-        except Exception as error:  # the ranks may be out of step, so this ends both
-            error.add_note(f"in the scenario {name!r}")
-            raise
-    dist.destroy_process_group()
-    Path(folder, f"rank{rank}.json").write_text(json.dumps(failures))
-
-
 if __name__ == "__main__":
     for slow_import in ("accelerate", "lightning", "torch._dynamo", "torch.distributed.fsdp"):
-        importlib.import_module(slow_import)  # once, and not in each rank
-    gc.freeze()  # or each rank's garbage collections would visit, and so copy, all that was imported
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=2, start_method="fork")
+        importlib.import_module(slow_import)
+    run_ranks(SCENARIOS, sys.argv[1])

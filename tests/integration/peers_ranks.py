@@ -1,14 +1,9 @@
 """Our classes beside the peers' on two Gloo ranks: `python -m tests.integration.peers_ranks FOLDER`."""
 
-import datetime
-import gc
 import itertools
-import json
 import os
 import sys
-import traceback
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,6 +14,7 @@ import wcl_fast
 from tests.integration import peers_trainer
 from tests.integration.peers import MoCo, peer, ranking_losses, train_moco
 from tests.support import assert_near
+from tests.support.two_ranks import run_ranks
 
 BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
 
@@ -136,21 +132,7 @@ SCENARIOS = {
 }
 
 
-def run_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
-    failures = dict.fromkeys(SCENARIOS, "")
-    for name, scenario in SCENARIOS.items():
-        torch.manual_seed(0)
-        try:
-            scenario()
-        except AssertionError:
-            failures[name] = f"rank {rank}\n{traceback.format_exc()}"
-    dist.destroy_process_group()
-    Path(folder, f"rank{rank}.json").write_text(json.dumps(failures))
-
-
 if __name__ == "__main__":
     for slow_import in ("lightly.loss", "open_clip.loss", "sentence_transformers"):
-        peer(slow_import)  # once, and not in each rank
-    gc.freeze()  # or each rank's garbage collections would visit, and so copy, all that was imported
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=2, start_method="fork")
+        peer(slow_import)
+    run_ranks(SCENARIOS, sys.argv[1])

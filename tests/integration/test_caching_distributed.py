@@ -1,25 +1,18 @@
 """Gradient caching on two Gloo ranks on loopback. One pair of processes runs all the scenarios of `caching_ranks`."""
 
-import json
-import sys
-
 import pytest
 
 from tests.integration.caching_ranks import SCENARIOS
-from tests.support import python
+from tests.support.two_ranks import failures_of
 
 pytestmark = pytest.mark.xdist_group("caching ranks")
 
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    """For each rank, each scenario's traceback, or an empty string."""
-    folder, loopback = tmp_path_factory.mktemp("ranks"), "lo" if sys.platform == "linux" else "lo0"
-    python("-m", "tests.integration.caching_ranks", folder, GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+    return failures_of("tests.integration.caching_ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_on_two_ranks(failures, scenario):
-    if report := "".join(rank[scenario] for rank in failures):
-        pytest.fail(report, pytrace=False)
+    assert not failures[scenario], failures[scenario]

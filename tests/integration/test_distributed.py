@@ -1,7 +1,6 @@
 """Real Gloo process groups on loopback, with uneven batches, against one process on the whole batch."""
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,12 +8,12 @@ import pytest
 import wcl_fast
 from bench.cases import CASES
 from tests.support import DEVICE, make, python
+from tests.support.two_ranks import LOOPBACK
 
 
 @pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(f"{n} ranks")) for n in (2, 3)])
 def outcomes(request, tmp_path_factory):
     world, store = request.param, tmp_path_factory.mktemp("ranks") / "store"
-    loopback = "lo" if sys.platform == "linux" else "lo0"
 
     def rank(number):
         return python(
@@ -24,7 +23,7 @@ def outcomes(request, tmp_path_factory):
             world,
             store,
             interpret=DEVICE == "cpu",
-            GLOO_SOCKET_IFNAME=loopback,
+            GLOO_SOCKET_IFNAME=LOOPBACK,
         )
 
     with ThreadPoolExecutor(world) as pool:

@@ -1,29 +1,23 @@
 """The peers' losses on two Gloo ranks on loopback. One pair of processes runs all the scenarios of `peers_ranks`."""
 
-import json
-import sys
-
 import pytest
 
 from tests.integration.peers import peer
 from tests.integration.peers_ranks import SCENARIOS
-from tests.support import DEVICE, python
+from tests.support import DEVICE
+from tests.support.two_ranks import failures_of
 
 pytestmark = pytest.mark.xdist_group("peers' ranks")
 
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    """For each rank, each scenario's traceback, or an empty string."""
     if DEVICE == "cuda":  # the ranks see no GPU, so they would not skip
         for name in ("lightly", "open_clip", "sentence_transformers"):
             peer(name)
-    folder, loopback = tmp_path_factory.mktemp("ranks"), "lo" if sys.platform == "linux" else "lo0"
-    python("-m", "tests.integration.peers_ranks", folder, GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+    return failures_of("tests.integration.peers_ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_on_two_ranks(failures, scenario):
-    if report := "".join(rank[scenario] for rank in failures):
-        pytest.fail(report, pytrace=False)
+    assert not failures[scenario], failures[scenario]

@@ -1,0 +1,112 @@
+"""The scenarios of `caching_ranks` that shard the encoder."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import wcl_fast
+from tests.integration.caching_models import (
+    Checkpointed,
+    TwoTowers,
+    encoder,
+    gradients,
+    make_views,
+    plain_nt_xent,
+    with_twin,
+)
+from tests.integration.caching_steps import STEPS, LossInForward, gathered_clip_loss, gathered_loss, own, whole_batch
+from wcl_fast import cached_loss
+from wcl_fast.caching import MicroBatch
+
+
+def shard(*modules):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in modules:
+        fully_shard(module, mesh=mesh)
+
+
+def assert_same_sharded_gradients(model, plain):
+    found = {name: gradient.full_tensor() for name, gradient in gradients(model).items()}
+    torch.testing.assert_close(found, gradients(plain))
+
+
+def fsdp(split):
+    views, (model, plain) = make_views(), with_twin(TwoTowers(scale_shape=(1,)))
+    shard(model.image[0], model.text, model)
+    for _ in range(STEPS):
+        (cached_loss(gathered_clip_loss, [(model, own(views, split))], micro_batch=4) / 3).backward()
+        (wcl_fast.clip_loss(*plain(*views)) / 3).backward()
+        assert_same_sharded_gradients(model, plain)
+    with torch.no_grad():
+        cached_loss(gathered_clip_loss, [(model, own(views, split))], micro_batch=4)
+
+
+def fsdp_with_unequal_splits_of_the_callers():
+    model = encoder()
+    shard(model)
+    batch = [MicroBatch(make_views(2)[0], rows=2)] * (1 + dist.get_rank())
+    with pytest.raises(ValueError, match="equally many MicroBatch entries, got from 1 to 2"):
+        cached_loss(torch.sum, [(model, batch)], micro_batch=4)
+
+
+def fsdp_beside_an_ordinary_forward_pass():
+    views, (model, plain) = make_views(), with_twin(encoder())
+    shard(model[0], model)
+    (model(views[0]).mean() + gathered_loss(model, own(views))).backward()
+    (plain(views[0]).mean() + plain_nt_xent(plain, views)).backward()
+    assert_same_sharded_gradients(model, plain)
+    with pytest.raises(RuntimeError, match=r"ordinary forward pass .* FSDP.*each term separately"):
+        (gathered_loss(model, own(views)) + model(views[0]).mean()).backward()
+
+
+def the_older_fsdp():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    views, (model, plain) = make_views(), with_twin(encoder())
+    model = wrap(nn.Sequential(wrap(model[0]), *model[1:]))
+    for _ in range(2):
+        gathered_loss(model, own(views)).backward()
+        whole_batch(plain, views)
+        for each in (model, plain):
+            torch.optim.SGD(each.parameters(), 0.5).step()
+    with torch.no_grad():
+        torch.testing.assert_close(model(views[0]), plain(views[0]))
+    with pytest.raises(RuntimeError, match="part of a larger FSDP module"):
+        wrap(LossInForward(wrap(encoder())))(views)
+
+
+def called_inside_fsdp(units):
+    model = LossInForward(encoder())
+    shard(*[model.get_submodule(name) for name in units], model)
+    with pytest.raises(RuntimeError, match=r"part of a larger FSDP module.*shard only the encoders"):
+        model(make_views())
+
+
+def fsdp_frees_each_layer_in_the_replay():
+    views, (model, plain), gathered = make_views(), with_twin(LossInForward(Checkpointed(reentrant=False))), []
+    net = model.net
+    shard(net.first, net.rest[0], net)
+    net.rest[2].register_forward_pre_hook(lambda *_: gathered.append(type(net.first.weight) is nn.Parameter))
+    model(views).backward()
+    whole_batch(plain.net, views)
+    assert_same_sharded_gradients(model, plain)
+    assert gathered and not any(gathered[:7])  # six in the first run. Later ones include FSDP's backward prefetch
+
+
+SCENARIOS = {
+    "FSDP, beside an ordinary forward pass": fsdp_beside_an_ordinary_forward_pass,
+    "FSDP, uneven ranks": partial(fsdp, 9),
+    "FSDP, a rank with no rows": partial(fsdp, 11),
+    "FSDP, the caller's splits": fsdp_with_unequal_splits_of_the_callers,
+    "FSDP, resharding": fsdp_frees_each_layer_in_the_replay,
+    "FullyShardedDataParallel": the_older_fsdp,
+    "inside FSDP": partial(called_inside_fsdp, []),
+    "inside FSDP, a unit": partial(called_inside_fsdp, ["net"]),
+    "inside FSDP, units": partial(called_inside_fsdp, ["net.0", "net.2"]),
+}
