@@ -104,23 +104,24 @@ def fit(arch: int, start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario
         while True:
             with mock.patch.object(tiles, "table", return_value=table), recording_keys() as keys:
                 launches = audit.launches_of(scenario, arch, counts=False)
-            kernels = {kernel.name: kernel for _, kernel in launches if kernel.shape}
-            failing = {name: found for name, k in kernels.items() if (found := audit.faults(k, scenario.precision))}
+            # Several kernels can share a name and a tile, such as the backward sweeps of two towers.
+            failing = {k.name: k for _, k in launches if k.shape and audit.faults(k, scenario.precision)}
             if not failing:
                 settled |= {each[-1] for each in keys.values()}
                 break
             changes = {}
-            for name, found in failing.items():
+            for name, kernel in failing.items():
+                found = audit.faults(kernel, scenario.precision)
                 specific, *_, general = keys[name]
                 options, current = candidates(arch, general), next(table[key] for key in keys[name] if key in table)
                 smaller = [tile for tile in options if tile.rows * tile.columns < current.rows * current.columns]
                 later = options[options.index(current) + 1 :] if current in options else smaller
-                if kernels[name].fits:  # fewer stages free shared memory, but no registers
+                if kernel.fits:  # fewer stages free shared memory, but no registers
                     later = [tile for tile in later if tile[:4] != current[:4]]
                 if not later:
                     raise SystemExit(f"no candidate for {specific!r} passes on sm_{arch}: {found}")
                 changes[specific if general in settled else general] = later[0]
-                print(f"sm_{arch} {specific}: {kernels[name].shape} {found[0][:60]}", flush=True)
+                print(f"sm_{arch} {specific}: {kernel.shape} {found[0][:60]}", flush=True)
             table |= changes
     return table
 
