@@ -94,7 +94,7 @@ class MemoryBank(nn.Module):
         if options["even_batches"]:
             counts = (keys.shape[0],) * dist.get_world_size(group)
         else:
-            counts = agreement.agree(dict, Inputs(keys, keys), group).rows
+            counts = agreement.agree(dict, VIEWS, Inputs(keys, keys), group).rows
         shards = distributed.shards_of(group, counts)
         return shards.gather(keys), None if mask is None else shards.gather(mask)
 

@@ -96,8 +96,8 @@ def _own_log_weights(call: Call, cos: _Cosines) -> Tensor:
     inputs: Any = call.inputs
     pair = expression.WeightInputs(cos.negatives, cos.positive, None, None)
     if inputs.guide_first is not None:
-        guides = [call.widened(x) for x in (inputs.guide_first, inputs.guide_second, inputs.guide_negatives)]
-        guided = _own_cosines(*guides, normalize=True)  # type: ignore[misc]
+        query, key = call.widened(inputs.guide_first), call.widened(inputs.guide_second)
+        guided = _own_cosines(query, key, call.widened(inputs.guide_negatives), normalize=True)
         pair = expression.WeightInputs(cos.negatives, cos.positive, guided.negatives, guided.positive)
     constants = [cos.positive.new_full((), value) for value in call.weight.constants]
     live = torch.ones_like(cos.positive, dtype=torch.bool) if inputs.mask is None else inputs.mask[:, None]
