@@ -22,7 +22,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def short_measurements(monkeypatch):
-    monkeypatch.setattr(demo, "BATCHES", {"cpu": (256, 1024), "cuda": (256, 1024)})
+    # At 2048 the matrices are several times the tiles that the torch back end works in, so its memory must be lower.
+    monkeypatch.setattr(demo, "BATCHES", {"cpu": (256, 2048), "cuda": (256, 2048)})
     monkeypatch.setattr(loss, "TIMED_SECONDS", 1e-9)
     monkeypatch.setattr(loss, "CHECKED_BATCH", 32)
 
@@ -39,7 +40,7 @@ def test_the_demo_shows_the_loss_and_then_the_run_beside_an_untrained_encoder(wc
     assert out.index("Back end: torch") < out.index("dense formula, ms") < out.index("Untrained")
     errors = re.search(r"(\S+) in the loss, (\S+) in its gradient", out).groups()
     assert all(0 < float(error) < 1e-5 for error in errors)
-    fused_time, dense_time, fused_memory, dense_memory = (float(cell.replace(",", "")) for cell in cells(out, "1,024"))
+    fused_time, dense_time, fused_memory, dense_memory = (float(cell.replace(",", "")) for cell in cells(out, "2,048"))
     assert min(fused_time, dense_time, fused_memory) > 0 and dense_memory > 3 * fused_memory
 
     wcl("train", "digits", "--epochs", 0, "--out", tmp_path / "untrained")
@@ -68,7 +69,7 @@ def test_a_wrong_loss_shows_in_the_errors():
 def test_a_formula_that_runs_out_of_memory_is_said_to(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(loss, "dense_wcl_loss", mock.Mock(side_effect=torch.OutOfMemoryError))
     costs = demo._show_loss(Recipe(), CPU)
-    assert cells(capsys.readouterr().out, "1,024")[1::2] == ["–", "out of memory"]
+    assert cells(capsys.readouterr().out, "2,048")[1::2] == ["–", "out of memory"]
     demo.plot_costs(costs, "", tmp_path / "loss.png")
     assert (tmp_path / "loss.png").exists()
 
