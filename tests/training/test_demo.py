@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
 from PIL import Image
 
 import wcl_fast
@@ -72,6 +73,16 @@ def test_a_formula_that_runs_out_of_memory_is_said_to(monkeypatch, capsys, tmp_p
     assert cells(capsys.readouterr().out, "2,048")[1::2] == ["–", "out of memory"]
     demo.plot_costs(costs, "", tmp_path / "loss.png")
     assert (tmp_path / "loss.png").exists()
+
+
+@pytest.mark.parametrize("span", [1.1, 50, 5000])
+def test_the_ticks_of_the_cost_plot_are_plain_numbers(span, tmp_path):
+    costs = {"wcl_loss": {512: loss.Cost(14.5, 14.5), 4096: loss.Cost(14.5 * span, 14.5 * span)}}
+    with mock.patch.object(Figure, "savefig", autospec=True, side_effect=Figure.savefig) as save:
+        demo.plot_costs(costs, "", tmp_path / "loss.png")
+    for axes in save.call_args.args[0].axes:
+        labels = [label.get_text() for label in axes.get_xticklabels(which="both") + axes.get_yticklabels(which="both")]
+        assert len(labels) > 3 and all(re.fullmatch(r"[\d,.]+", label) for label in labels)
 
 
 def test_a_gpu_is_waited_for_on_both_sides_of_a_timed_pass(monkeypatch):

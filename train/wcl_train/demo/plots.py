@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import LogLocator
 
 from wcl_train.data import Data
 from wcl_train.data.pipeline import plain_batches
@@ -26,7 +26,8 @@ def plot_costs(costs: Costs, title: str, path: Path) -> None:
                 remark = "" if len(values) == len(by_batch) else ", until it runs out of memory"
                 axes.loglog(list(values), list(values.values()), "o-", label=name + remark)
             axes.set_xticks(list(by_batch), [f"{batch:,}" for batch in by_batch])
-            axes.xaxis.set_minor_locator(NullLocator())
+            axes.minorticks_off()  # their labels are written as maths, which our figures would show as its source
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:,g}")
             axes.set(xlabel="B, pairs in the batch", ylabel=f"{label} (log scale)")
             axes.grid(alpha=0.3)
