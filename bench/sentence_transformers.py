@@ -5,10 +5,14 @@ hold on a machine whose speed drifts.
 """
 
 import argparse
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from sentence_transformers import SentenceTransformer
@@ -38,8 +42,9 @@ def cached_step(loss: Any, columns: Sequence[Tensor]) -> list[Tensor]:
     return [value, *(leaf.grad for leaf in leaves)]
 
 
-def steps(columns: Sequence[Tensor], mini_batch_size: int) -> dict[str, Step]:
-    """The first is the one that the others are compared with."""
+def steps(shape: tuple[int, int, int], mini_batch_size: int) -> dict[str, Step]:
+    """On random embeddings of shape columns × B × D. The first step is the one that the others are compared with."""
+    columns = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(measure.DEVICE).unbind()
     model = SentenceTransformer(modules=[Normalize()], device=measure.DEVICE)  # it is never run
     cached = theirs.CachedMultipleNegativesRankingLoss(model, mini_batch_size=mini_batch_size)
     return {
@@ -59,8 +64,27 @@ def check_same(contenders: dict[str, Step]) -> None:
             raise AssertionError(f"{name} computes another loss or gradient than ours: error {error:.2g}")
 
 
-def table(contenders: dict[str, Step], rounds: int) -> str:
-    peaks = [measure.peak_bytes(step) / measure.MIB for step in contenders.values()]
+def peaks_mib(build: Callable[[], dict[str, Step]]) -> list[float]:
+    """Measured in a process of its own, whose allocator gives every large block back when it is freed.
+
+    Otherwise the CPU profiler's small records split up the freed blocks, and at the default size the original cached
+    loss's 512 mini-batches use up more than 20 GiB. The setting slows allocation, so nothing is timed under it.
+    """
+    with (
+        mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(measure.MIB)),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(_peaks_mib, build).result()
+
+
+def _peaks_mib(build: Callable[[], dict[str, Step]]) -> list[float]:
+    contenders = build()
+    if measure.DEVICE == "cuda":
+        check_same(contenders)  # compiles the kernels, and gives cuBLAS its workspace
+    return [measure.peak_bytes(step) / measure.MIB for step in contenders.values()]
+
+
+def table(contenders: dict[str, Step], peaks: Sequence[float], rounds: int) -> str:
     by_round = [[measure.time_once(step) for step in contenders.values()] for _ in range(rounds)]
     times = [statistics.median(column) for column in zip(*by_round, strict=True)]
     rows = [
@@ -81,13 +105,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     if min(args.batch, args.width, args.mini_batch_size, args.rounds) < 1 or args.hard_negatives < 0:
         parser.error("--hard-negatives must be at least 0, and the other numbers at least 1")
 
-    generator = torch.Generator().manual_seed(0)
-    columns = torch.randn(2 + args.hard_negatives, args.batch, args.width, generator=generator).to(measure.DEVICE)
-    contenders = steps(columns.unbind(), args.mini_batch_size)
+    columns = 2 + args.hard_negatives
+    build = partial(steps, (columns, args.batch, args.width), args.mini_batch_size)
+    peaks, contenders = peaks_mib(build), build()
     check_same(contenders)
-    setting = {"B": args.batch, "D": args.width, "columns": len(columns), "sentence-transformers": their_version}
+    setting = {"B": args.batch, "D": args.width, "columns": columns, "sentence-transformers": their_version}
     print(", ".join(f"{name} {value}" for name, value in (setting | measure.environment()).items()), end="\n\n")
-    print(table(contenders, args.rounds))
+    print(table(contenders, peaks, args.rounds))
 
 
 if __name__ == "__main__":
