@@ -20,7 +20,7 @@ from bench.tables import markdown
 from wcl_kernels import tiles
 
 WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the width is not compiled in
-# "learnt" is a tensor, and shares its sweeps with "low".
+# "learnt" is a tensor. Its sweeps have the names and tiles of "low", but not always the same code.
 TEMPERATURES = {"ordinary": 0.5, "low": 0.01, "learnt": 0.5}
 # "large" is the launch of a batch that takes the upper triangle. "sharded" is one rank's rectangle.
 BATCHES = ("small", "large", "sharded")

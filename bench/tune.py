@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--precision", nargs="+", choices=("fast", "exact"), default=("fast", "exact"))
     parser.add_argument("--fresh", action="store_true", help="start from the first candidates, not from the table")
     args = parser.parse_args()
-    product = itertools.product(CASES, audit.WIDTHS, args.precision, ("ordinary", "low"), ("small", "large"))
+    product = itertools.product(CASES, audit.WIDTHS, args.precision, audit.TEMPERATURES, audit.BATCHES)
     scenarios = [audit.Scenario(*each) for each in product]
     for arch in args.arch:
         start = {} if args.fresh else tiles.read_table(TABLE.read_text(), TABLE.name).get(f"sm_{arch}", {})
