@@ -203,5 +203,4 @@ def plan_finish(shapes: Shapes, pull_shapes: BySide) -> Launch:
         padded_width=shapes.width,
         VARIANT=variant,
         **ROW_KERNEL,
-        maxnreg=128,  # left to itself, ptxas spills a few registers to get down to 64
     )

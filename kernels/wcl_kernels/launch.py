@@ -6,7 +6,8 @@ from torch import Tensor
 
 # For the kernels around the sweeps, which memory limits. A multiply-add fused into the first step of a sum across
 # lanes would leave the lanes with different bits, and which of them a GPU keeps is not defined.
-ROW_KERNEL = {"num_warps": 8, "enable_fp_fusion": False}
+# Without `maxnreg`, ptxas spills a few registers to get down to 64 or 80.
+ROW_KERNEL = {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
 
 
 def kernel_name(specialization: Any) -> str:
