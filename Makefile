@@ -8,10 +8,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.has-train
 	$(BIN)/wcl demo
 
-# The compile audit runs twice: on the installed Triton, and on the oldest supported one.
-test: $(VENV)/.has-test $(VENV)/oldest-triton/.installed
-	WCL_OLDEST_TRITON=$(abspath $(VENV))/oldest-triton OMP_NUM_THREADS=1 \
-		$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
+# Some tests of the kernels also run on the oldest and the newest supported Triton.
+test: $(VENV)/.has-test $(VENV)/oldest-triton/.installed $(VENV)/newest-triton/.installed
+	WCL_OLDEST_TRITON=$(abspath $(VENV))/oldest-triton WCL_NEWEST_TRITON=$(abspath $(VENV))/newest-triton \
+		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -35,6 +35,8 @@ $(VENV)/.has-test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[train,test]"
 	touch $@ $(VENV)/.has-train
 
-$(VENV)/oldest-triton/.installed: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) triton==3.6.0
+$(VENV)/oldest-triton/.installed: TRITON := 3.6.0
+$(VENV)/newest-triton/.installed: TRITON := 3.9.0
+$(VENV)/%-triton/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) triton==$(TRITON)
 	touch $@

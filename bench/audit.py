@@ -8,14 +8,16 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import triton
 
+from bench import estimate
 from bench.cases import CASES
-from bench.offline.compiler import CHIPS, Kernel, Launch, compiling
+from bench.offline import counts
+from bench.offline.compiler import SHARED_KIB, TENSOR_MEMORY_COLUMNS, Launch, compiling
 from bench.tables import markdown
 from wcl_kernels import tiles
 
@@ -24,16 +26,18 @@ WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the wi
 TEMPERATURES = {"ordinary": 0.5, "low": 0.01, "learnt": 0.5}
 # "large" is the launch of a batch that takes the upper triangle. "sharded" is one rank's rectangle.
 BATCHES = ("small", "large", "sharded")
-_KERNEL_COLUMNS = ("Target", "Kernel", "D", "Tile", "Registers", "Spills, B", "Shared, KiB", "Warnings")
-_PER_PAIR_COLUMNS = ("Instructions", "MUFU", "Floor")
-
-
-class Budget(NamedTuple):
-    instructions: float
-    mufu: float
-
-
-WCL_BUDGET = Budget(42.0, 7.5)  # per pair: sm_90, D = 128, fast, t = 0.5
+_COLUMNS = (
+    "Target",
+    "Kernel",
+    "D",
+    "Tile",
+    "Registers",
+    "Spills, B",
+    "Shared, KiB",
+    "Warnings",
+    "Instructions",
+    "MUFU",
+)
 
 
 class Findings(NamedTuple):
@@ -60,86 +64,103 @@ def _second_of_two_ranks() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def launches_of(scenario: Scenario, arch: int, counts: bool = True) -> list[Launch]:
-    """The launches of one forward and backward pass through the public API."""
+def run(scenario: Scenario) -> None:
+    """One forward and backward pass through the public API, for a stand-in driver to record."""
     case, sharded = CASES[scenario.case], scenario.batch == "sharded"
     inputs = case.make(20, scenario.width, dtype=torch.bfloat16 if scenario.precision == "fast" else torch.float32)
     t = TEMPERATURES[scenario.temperature]
-    with contextlib.ExitStack() as stack:
-        launches = stack.enter_context(compiling(arch, counts))
-        # A small batch stands in for the real one: sizes are run-time arguments, and only these limits select kernels.
-        stack.enter_context(tiles.tuned(fast_from=(0, 0), triangle_from=0 if scenario.batch == "large" else 2**30))
-        if sharded:
-            stack.enter_context(_second_of_two_ranks())
+    # A small batch stands in for the real one: sizes are run-time arguments, and only these limits select kernels.
+    limits = tiles.tuned(fast_from=(0, 0), triangle_from=0 if scenario.batch == "large" else 2**30)
+    with limits, _second_of_two_ranks() if sharded else contextlib.nullcontext():
         temperature = torch.tensor(t, requires_grad=True) if scenario.temperature == "learnt" else t
-        options = {"backend": "triton", "precision": scenario.precision, "gather_distributed": sharded}
-        result = case(inputs, temperature, **options)
+        result = case(inputs, temperature, backend="triton", precision=scenario.precision, gather_distributed=sharded)
         if result.requires_grad:
             result.backward()
+
+
+def launches_of(scenario: Scenario, arch: int) -> list[Launch]:
+    with compiling(arch) as launches:
+        run(scenario)
     return launches
 
 
-def faults(kernel: Kernel, precision: str) -> list[str]:
-    found = []
-    if not kernel.fits:
-        found.append(f"needs {kernel.shared_bytes} B of shared and {kernel.tensor_columns} columns of tensor memory")
-    if kernel.shape and not kernel.tensor_cores:
+def fits(launch: Launch) -> bool:
+    report, shared_kib = launch.code.report, SHARED_KIB[launch.code.arch]
+    return report.shared_bytes <= shared_kib * 1024 and report.tensor_columns <= TENSOR_MEMORY_COLUMNS
+
+
+def faults(launch: Launch, precision: str) -> list[str]:
+    found, report, arch = [], launch.code.report, launch.code.arch
+    if not fits(launch):
+        found.append(f"needs {report.shared_bytes} B of shared and {report.tensor_columns} columns of tensor memory")
+    if launch.is_sweep and not report.tensor_cores:
         found.append("uses no tensor cores")
-    if kernel.atomics:
+    # A kernel that is no sweep may have one, on the integer that elects its last block.
+    if len(report.atomics) > (not launch.is_sweep) or any("f32" in each or "f16" in each for each in report.atomics):
         found.append("uses atomics")
-    if kernel.spill_bytes and (precision == "fast" or kernel.arch == 90):
-        found.append(f"spills {kernel.spill_bytes} B")
-    return found + list(kernel.warnings if precision == "fast" else ())
+    if report.spill_bytes and (precision == "fast" or arch == 90):
+        found.append(f"spills {report.spill_bytes} B")
+    return found + list(report.warnings if precision == "fast" else ())
 
 
-def per_pair(launches: Sequence[Launch]) -> tuple[float, float, float]:
-    """Instructions, MUFU and the estimated floor over launches that each cover the whole matrix."""
-    kernels = [launch.kernel for launch in launches]
-    return sum(k.instructions for k in kernels), sum(k.mufu for k in kernels), sum(k.floor for k in kernels)
+def tile_of(launch: Launch) -> str:
+    if not launch.is_sweep:
+        return ""
+    given, pairs = launch.arguments, launch.arguments["VARIANT"].pairs
+    depth = f"x{pairs.depth}" if pairs.streamed else ""
+    return f"{given['BLOCK_M']}x{given['BLOCK_N']}{depth} w{given['num_warps']} s{given['num_stages']}"
 
 
-def _row(kernel: Kernel, width: int) -> list[object]:
-    cells = [f"sm_{kernel.arch}", kernel.name, width, kernel.shape, kernel.registers, kernel.spill_bytes]
-    cells += [f"{kernel.shared_bytes / 1024:.0f}", len(kernel.warnings)]
-    figures = [f"{kernel.instructions:.1f}", f"{kernel.mufu:.2f}", f"{kernel.floor:.3f}"]
-    return cells + (figures if kernel.instructions else [""] * 3)
+def per_pair(launch: Launch) -> dict[str, float]:
+    """A sweep's instructions, and those of them that go to the MUFU, for each pair of the whole matrix."""
+    given = launch.arguments
+    opcodes = counts.per_tile(launch.code.listing, given["width"] // given["VARIANT"].pairs.depth)
+    visited = 0.5 if given.get("TRIANGLE") else 1
+    share = visited * launch.grid[2] * 32 * given["num_warps"] / (given["BLOCK_M"] * given["BLOCK_N"])
+    return {"instructions": opcodes.total() * share, "mufu": opcodes["MUFU"] * share}
 
 
-def audit(scenarios: Sequence[Scenario], arches: Sequence[int], counts: bool = True) -> Findings:
-    """Print a table of each target's distinct kernels, then the cases' totals and the broken rules."""
-    print(f"Triton {triton.__version__}. Figures are per pair; the floor, in multiprocessor clocks, is an estimate.")
-    records: dict[str, dict[str, object]] = {}
-    problems, totals = [], []
+def _record(launch: Launch, scenario: Scenario, counted: bool) -> dict[str, Any]:
+    record = {"name": launch.name, "arch": launch.code.arch, "shape": tile_of(launch), "scenario": scenario._asdict()}
+    figures = per_pair(launch) if counted and launch.is_sweep else {"instructions": 0.0, "mufu": 0.0}
+    return record | dataclasses.asdict(launch.code.report) | figures
+
+
+def _row(record: dict[str, Any]) -> list[object]:
+    cells = [f"sm_{record['arch']}", record["name"], record["scenario"]["width"], record["shape"], record["registers"]]
+    cells += [record["spill_bytes"], f"{record['shared_bytes'] / 1024:.0f}", len(record["warnings"])]
+    return cells + ([f"{record['instructions']:.1f}", f"{record['mufu']:.2f}"] if record["instructions"] else ["", ""])
+
+
+def audit(scenarios: Sequence[Scenario], arches: Sequence[int], counted: bool = True) -> Findings:
+    """Print a table of each target's distinct kernels, then the main calls' estimates and the broken rules."""
+    print(f"Triton {triton.__version__}. Instructions and MUFU are per pair.")
+    records: list[dict[str, Any]] = []
+    problems = []
     for arch in arches:
-        rows = []
+        seen = {}
         for scenario in scenarios:
-            launches = launches_of(scenario, arch, counts)
-            for key, kernel in launches:
-                if key not in records:
-                    records[key] = dataclasses.asdict(kernel) | {"floor": kernel.floor, "scenario": scenario._asdict()}
-                    rows.append(_row(kernel, scenario.width))
-                    where = f"sm_{arch} {kernel.name} at D = {scenario.width}"
-                    problems += [f"{where}: {fault}" for fault in faults(kernel, scenario.precision)]
-            whole = scenario.batch != "sharded" and scenario.case != "info-nce-queue"  # whose launches cover parts
-            if counts and whole and scenario._replace(batch="small") == Scenario(scenario.case):
-                instructions, mufu, floor = per_pair(launches)
-                figures = [f"{instructions:.1f}", f"{mufu:.2f}", f"{floor:.3f}"]
-                totals.append([f"sm_{arch}", scenario.case, scenario.batch, *figures])
-                over = instructions > WCL_BUDGET.instructions or round(mufu, 2) > WCL_BUDGET.mufu
-                if (arch, scenario.case) == (90, "wcl") and over:
-                    problems.append(f"WCL in a {scenario.batch} batch takes {figures[:2]}, over {WCL_BUDGET}")
-        print("", markdown([*_KERNEL_COLUMNS, *_PER_PAIR_COLUMNS], rows), sep="\n", flush=True)
-    if totals:
-        print('\nOver all passes, at D = 128 in "fast" precision and t = 0.5:\n')
-        print(markdown(["Target", "Case", "Batch", *_PER_PAIR_COLUMNS], totals))
+            for launch in launches_of(scenario, arch):
+                if (key := (launch.name, launch.code.digest)) not in seen:
+                    seen[key] = _record(launch, scenario, counted)
+                    where = f"sm_{arch} {launch.name} at D = {scenario.width}"
+                    problems += [f"{where}: {fault}" for fault in faults(launch, scenario.precision)]
+        print("", markdown(_COLUMNS, map(_row, seen.values())), sep="\n", flush=True)
+        records += seen.values()
+
+    asked = {(scenario.case, scenario.width, scenario.precision) for scenario in scenarios}
+    steps = [step for step in estimate.CEILINGS if (step.case, step.width, step.precision) in asked]
+    if counted and steps and 90 in arches:
+        print()
+        problems += estimate.against_ceilings(steps)
     print("", f"{len(records)} kernels, {len(problems)} problems", *problems, sep="\n")
-    return Findings(list(records.values()), problems)
+    return Findings(records, problems)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.audit", description=__doc__)
+def add_axes(parser: argparse.ArgumentParser) -> None:
+    """The options that narrow the targets and the scenarios."""
     axes: dict[str, Sequence[object]] = {
-        "arch": list(CHIPS),
+        "arch": list(SHARED_KIB),
         "case": list(CASES),
         "precision": ("fast", "exact"),
         "temperature": list(TEMPERATURES),
@@ -148,11 +169,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, values in axes.items():
         parser.add_argument(f"--{name}", nargs="+", type=type(values[0]), choices=values, default=values)
     parser.add_argument("--width", nargs="+", type=int, default=WIDTHS, help=f"default: {WIDTHS}")
-    parser.add_argument("--json", type=Path, help="also write every kernel's record here")
-    parser.add_argument("--no-counts", action="store_true", help="skip the disassembly and its figures, to save time")
-    args = parser.parse_args(argv)
+
+
+def scenarios_of(args: argparse.Namespace) -> list[Scenario]:
     product = itertools.product(args.case, args.width, args.precision, args.temperature, args.batch)
-    found = audit([Scenario(*each) for each in product], args.arch, not args.no_counts)
+    return [Scenario(*each) for each in product]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.audit", description=__doc__)
+    add_axes(parser)
+    parser.add_argument("--json", type=Path, help="also write every kernel's record here")
+    parser.add_argument("--no-counts", action="store_true", help="skip the instruction counts and the estimates")
+    args = parser.parse_args(argv)
+    found = audit(scenarios_of(args), args.arch, not args.no_counts)
     if args.json:
         args.json.write_text(json.dumps(found._asdict(), indent=1))
     return int(bool(found.problems))

@@ -154,6 +154,7 @@ FORMS = {
     case.name: case
     for case in (
         _form("wcl-weighted", "wcl", per_batch=("mask", "ids", "candidate_weight")),
+        _form("wcl-masked", "wcl", per_batch=("mask", "ids")),
         _form("bias-mask", "bias", per_batch=("mask",)),
         _form("nt-xent-mask", "nt-xent", per_batch=("mask",)),
         _form("nt-xent-ids", "nt-xent", per_batch=("ids",)),

@@ -1,41 +1,49 @@
-"""Fit the tile table to the compiler's evidence: `python -m bench.tune`. It needs no GPU.
+"""Choose the tiles without a GPU: `python -m bench.tune`.
 
-Each launch that breaks a rule of the audit moves down its list of candidates until it passes. Run it
-under every supported Triton after changing a kernel. Timing the candidates is `bench.qualify`'s job.
+On sm_90 in "fast", it ranks the candidates that pass the audit by their estimated time. On every target, a launch that
+breaks a rule of the audit then moves down its list of candidates until it passes. Rank under the newest Triton, and
+run it with --no-ranking under the others. Timing the candidates is `bench.qualify`'s job.
 """
 
 import argparse
-import itertools
 import json
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 from bench import audit
-from bench.cases import CASES
-from bench.offline.compiler import CHIPS
+from bench.estimate import Step
+from bench.offline.host import counted_launches
+from bench.offline.model.step import ARCH, Parts
 from wcl_kernels import tiles
 from wcl_kernels.maths import Pass
 from wcl_kernels.problem import Sweep
 from wcl_kernels.shapes import Shapes
 from wcl_kernels.tiles import Tile
 
+LEAST_GAIN = 0.1  # of a sweep's time; the model cannot tell a smaller gap from none
 TABLE = Path(tiles.__file__).with_name("tiles.json")
 _STREAMED = "128x128x64/8/3 128x64x64/8/3 64x64x64/8/3 64x64x32/4/3 64x32x32/4/3"
 _STREAMED_EXACT = "128x64x64/8/3 128x64x32/8/3 64x64x32/8/3 64x32x32/4/3"
 
-# Rows x columns [x depth] / warps / stages, the likeliest to be fastest first. Tall tiles reread fewer
-# candidates, and wide ones spread a trip's fixed cost over more pairs. A two-way sweep wants
-# several rows in each thread, so that its column sums take fewer shuffles.
+# Rows x columns [x depth] / warps / stages, the likeliest to be fastest first. Two programs of 4 warps can share a
+# multiprocessor, so that one's products overlap the other's maths, and a third stage lets the loads run ahead.
 # sm_90 and sm_100 multiply straight from shared memory. The others keep the anchors in registers.
 _FROM_SHARED = {
-    "forward fast 128": "128x128/8/2 256x64/16/3 256x64/8/3 128x64/8/3 128x32/4/3 128x32/8/3",
-    "two-way fast 128": "256x64/8/2 128x64/4/2 128x64/8/3 128x32/8/3",
-    "backward fast 128": "128x128/8/2 128x64/8/3 64x64/4/2 128x32/8/3 128x16/8/3",
-    "fast 256 one": "128x64/8/3 128x64/8/2 128x32/8/3 128x16/8/3",
-    "fast 256 two": "128x32/8/3 128x32/8/2 128x16/8/3",
-    "forward fast wide one": "128x256x64/8/4 128x128x64/8/4 128x128x64/4/3",
+    "forward fast 128 one": "128x64/4/3 128x128/8/3 128x64/8/3 128x32/4/3",
+    "forward fast 128 two": "128x32/4/3 256x64/8/3 128x64/8/3 128x32/8/3",
+    "two-way fast 128 one": "128x64/4/3 128x32/4/3 128x64/8/3",
+    "two-way fast 128 two": "128x32/4/3 256x64/8/3 128x64/8/3 128x32/8/3",
+    "backward fast 128 one": "128x32/4/4 128x128/8/3 64x64/4/3 128x64/8/3 128x32/8/3",
+    "backward fast 128 two": "128x64/8/3 64x32/4/3 128x32/8/3",
+    "backward fast 256 one": "128x64/8/3 64x32/4/3 128x32/8/3",
+    "fast 256 one": "256x64/8/3 128x32/4/3 128x64/8/3 128x32/8/3",
+    "fast 256 two": "128x32/8/3 128x32/8/2",
+    "two-way fast wide one": "256x128x64/8/4 128x128x64/8/4 128x64x64/4/4",
+    "fast wide one": "128x256x64/8/4 128x128x64/8/3 128x128x64/8/4 128x64x64/4/4",
     "fast wide": "128x128x64/8/4",
     "exact 128 one": "128x64/8/2 128x32/8/2 128x16/8/2",
     "exact 128 two": "128x32/8/2 128x16/8/2",
@@ -60,15 +68,19 @@ def _parse(text: str) -> Tile:
     return Tile(rows, columns, depth[0] if depth else 0, int(warps), int(stages))
 
 
-def candidates(arch: int, key: str) -> list[Tile]:
-    """The tiles to try for a table key, in order. Streaming the width always fits, so it comes last."""
+def _likeliest(arch: int, key: str) -> list[Tile]:
     words = set(key.split()[:4])
     lists = {9: _FROM_SHARED, 10: _IN_TENSOR_MEMORY}.get(arch // 10, _FROM_REGISTERS)
-    streamed = _STREAMED_EXACT if "exact" in words else _STREAMED
-    if arch // 10 == 10 and "exact" not in words:
+    text = next((text for pattern, text in lists.items() if set(pattern.split()) <= words), "")
+    return [_parse(each) for each in text.split()]
+
+
+def candidates(arch: int, key: str) -> list[Tile]:
+    """The tiles to try for a table key, in order. Streaming the width always fits, so it comes last."""
+    streamed = _STREAMED_EXACT if "exact" in key.split() else _STREAMED
+    if arch // 10 == 10 and "exact" not in key.split():
         streamed = "128x64x64/8/3 128x32x64/8/3 128x16x64/8/3"
-    first = next((text for pattern, text in lists.items() if set(pattern.split()) <= words), "")
-    return [_parse(text) for text in f"{first} {streamed}".split()]
+    return list(dict.fromkeys([*_likeliest(arch, key), *map(_parse, streamed.split())]))
 
 
 @contextmanager
@@ -96,48 +108,118 @@ def write_table(path: Path, table: Mapping[str, Mapping[str, Tile]]) -> None:
     draft.replace(path)
 
 
+@contextmanager
+def _using(table: Mapping[str, Tile]) -> Iterator[dict[str, list[str]]]:
+    with mock.patch.object(tiles, "table", return_value=table), recording_keys() as keys:
+        yield keys
+
+
+def _estimate(table: Mapping[str, Tile], scenario: audit.Scenario) -> Parts:
+    """Of the scenario at a large batch. Unless it takes the triangle, it sweeps as one of several ranks does."""
+    t, learnt = audit.TEMPERATURES[scenario.temperature], scenario.temperature == "learnt"
+    with _using(table), tiles.tuned(triangle_from=0 if scenario.batch == "large" else 2**30):
+        return Step(scenario.case, scenario.width, t, learnt).estimate()
+
+
+def _users_of_keys(table: Mapping[str, Tile], scenarios: Sequence[audit.Scenario]) -> dict[str, list[audit.Scenario]]:
+    """For the most specific key of each sweep, the scenarios that launch it."""
+    users = defaultdict(list)
+    for scenario in scenarios:
+        with counted_launches(ARCH), _using(table) as keys:
+            audit.run(scenario)
+        for specific, *_ in keys.values():
+            users[specific].append(scenario)
+    return users
+
+
+def _passes(table: Mapping[str, Tile], key: str, scenarios: Sequence[audit.Scenario]) -> bool:
+    for scenario in scenarios:
+        with _using(table) as keys:
+            launches = audit.launches_of(scenario, ARCH)
+        if any(audit.faults(each, "fast") for each in launches if each.is_sweep and keys[each.name][0] == key):
+            return False
+    return True
+
+
+def choose(present: Tile, times: Mapping[Tile, float], sweep_time: float) -> list[Tile]:
+    """The tiles that are worth a change, the fastest first. `times` are of whole steps, and `sweep_time` a part."""
+    return sorted(
+        (tile for tile in times if times[present] - times[tile] >= LEAST_GAIN * sweep_time), key=times.__getitem__
+    )
+
+
+def _best_tile(table: dict[str, Tile], key: str, users: Sequence[audit.Scenario]) -> Tile | None:
+    """The fastest candidate that passes the audit, if that is clearly faster than the present tile."""
+    workloads = list({user.case: user for user in users if user.batch != "sharded"}.values())
+    if not workloads:
+        return None
+    with _using(table) as keys:
+        audit.launches_of(workloads[0], ARCH)
+    name, present = next((name, tiles.first_of(table, each)) for name, each in keys.items() if each[0] == key)
+    options = [tile for tile in _likeliest(ARCH, key) if _passes(table | {key: tile}, key, workloads)]
+    times = {
+        tile: statistics.mean(sum(_estimate(table | {key: tile}, each).values()) for each in workloads)
+        for tile in (present, *options)
+    }
+    sweep_time = statistics.mean(_estimate(table, each)[name] for each in workloads)
+    shown = ", ".join(f"{tuple(tile)} {time - times[present] + sweep_time:.2f}" for tile, time in times.items())
+    print(f"{key}, estimated in ms, the present tile first: {shown}", flush=True)
+    return next((tile for tile in choose(present, times, sweep_time) if _passes(table | {key: tile}, key, users)), None)
+
+
+def rank(start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario]) -> dict[str, Tile]:
+    table = dict(start)
+    for key, users in _users_of_keys(table, scenarios).items():
+        if tile := _best_tile(table, key, users):
+            print(f"{key} takes {tuple(tile)}", flush=True)
+            table[key] = tile
+    return table
+
+
 def fit(arch: int, start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario]) -> dict[str, Tile]:
     """A class of launches that `start` lacks takes its tile from the first of them; the rest get exceptions."""
     table = {key: candidates(arch, key)[0] for key in tiles.GENERAL_KEYS} | dict(start)
     settled = set(start)
     for scenario in scenarios:
         while True:
-            with mock.patch.object(tiles, "table", return_value=table), recording_keys() as keys:
-                launches = audit.launches_of(scenario, arch, counts=False)
+            with _using(table) as keys:
+                launches = audit.launches_of(scenario, arch)
             # Several kernels can share a name and a tile, such as the backward sweeps of two towers.
-            failing = {k.name: k for _, k in launches if k.shape and audit.faults(k, scenario.precision)}
+            failing = {each.name: each for each in launches if each.is_sweep and audit.faults(each, scenario.precision)}
             if not failing:
                 settled |= {each[-1] for each in keys.values()}
                 break
             changes = {}
-            for name, kernel in failing.items():
-                found = audit.faults(kernel, scenario.precision)
+            for name, launch in failing.items():
+                found = audit.faults(launch, scenario.precision)
                 specific, *_, general = keys[name]
-                options, current = candidates(arch, general), next(table[key] for key in keys[name] if key in table)
+                options, current = candidates(arch, general), tiles.first_of(table, keys[name])
                 smaller = [tile for tile in options if tile.rows * tile.columns < current.rows * current.columns]
                 later = options[options.index(current) + 1 :] if current in options else smaller
-                if kernel.fits:  # fewer stages free shared memory, but no registers
+                if audit.fits(launch):  # fewer stages free shared memory, but no registers
                     later = [tile for tile in later if tile[:4] != current[:4]]
                 if not later:
                     raise SystemExit(f"no candidate for {specific!r} passes on sm_{arch}: {found}")
                 changes[specific if general in settled else general] = later[0]
-                print(f"sm_{arch} {specific}: {kernel.shape} {found[0][:60]}", flush=True)
+                print(f"sm_{arch} {specific}: {audit.tile_of(launch)} {found[0][:60]}", flush=True)
             table |= changes
     return table
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tune", description=__doc__)
-    parser.add_argument("--arch", nargs="+", type=int, choices=list(CHIPS), default=list(CHIPS))
-    parser.add_argument("--precision", nargs="+", choices=("fast", "exact"), default=("fast", "exact"))
+    audit.add_axes(parser)
     parser.add_argument("--fresh", action="store_true", help="start from the first candidates, not from the table")
-    args = parser.parse_args()
-    product = itertools.product(CASES, audit.WIDTHS, args.precision, audit.TEMPERATURES, audit.BATCHES)
-    scenarios = [audit.Scenario(*each) for each in product]
+    parser.add_argument("--no-ranking", action="store_true", help="change only the tiles that fail the audit")
+    args = parser.parse_args(argv)
+    scenarios = audit.scenarios_of(args)
     for arch in args.arch:
-        start = {} if args.fresh else tiles.read_table(TABLE.read_text(), TABLE.name).get(f"sm_{arch}", {})
-        fitted = fit(arch, start, scenarios)
-        write_table(TABLE, tiles.read_table(TABLE.read_text(), TABLE.name) | {f"sm_{arch}": fitted})
+        table = {} if args.fresh else tiles.read_table(TABLE.read_text(), TABLE.name).get(f"sm_{arch}", {})
+        table = fit(arch, table, scenarios) if args.fresh else table
+        if arch == ARCH and not args.no_ranking:
+            table = rank(table, [scenario for scenario in scenarios if scenario.precision == "fast"])
+        table = fit(arch, table, scenarios)
+        write_table(TABLE, tiles.read_table(TABLE.read_text(), TABLE.name) | {f"sm_{arch}": table})
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """The keywords that every loss takes, and what their "auto" values resolve to."""
 
 import functools
-import importlib.util
-import sys
+import importlib
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -14,6 +13,7 @@ from wcl_fast import checks
 from wcl_fast.tracing import constant_when_compiled
 
 OLDEST_CAPABILITY = (8, 0)
+OLDEST_TRITON = "3.6"
 
 _served_gpus: set[torch.device] = set()  # known to run the kernels, and not asked again
 
@@ -59,22 +59,25 @@ def complete(common: Mapping[str, Any]) -> dict[str, Any]:
 
 def _triton_obstacle(device: torch.device) -> str:
     """Why the kernels cannot run on `device`, or an empty string if they can."""
-    if "triton" not in sys.modules and importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    from wcl_kernels import runtime
-
     if device.type == "cuda":
         if torch.version.hip:
             return "the kernels are written for NVIDIA GPUs"
         major, minor = torch.cuda.get_device_capability(device)
         if (major, minor) < OLDEST_CAPABILITY:
             return f"the kernels need compute capability 8.0 or newer, and {device} has {major}.{minor}"
-        return runtime.driver_failure()
-    return (
-        ""
-        if runtime.serves(device)
-        else f"the kernels need CUDA tensors (or TRITON_INTERPRET=1), got tensors on {device}"
-    )
+    try:
+        version = importlib.import_module("triton").__version__
+        if torch.torch_version.TorchVersion(version) < OLDEST_TRITON:
+            return f"the kernels need Triton {OLDEST_TRITON} or newer, and {version} is installed"
+        importlib.import_module("wcl_kernels.plan")
+        from wcl_kernels import runtime
+    except Exception as error:  # a broken install can raise anything
+        return f"Triton is missing or broken ({type(error).__name__}: {error})"
+    if device.type == "cuda":
+        return runtime.failure(device)
+    if not runtime.serves(device):
+        return f"the kernels need CUDA tensors (or TRITON_INTERPRET=1), got tensors on {device}"
+    return ""
 
 
 @functools.cache

@@ -2,69 +2,143 @@
 
 Triton's own launcher binds the arguments, so each kernel is specialised as it would be for a user.
 Nothing runs, and outputs hold garbage. Call the losses on CPU tensors, with TRITON_INTERPRET unset.
+
+A kernel is compiled from its intermediate form (Triton IR) without names or line numbers. So variants that come to
+the same code compile once, and an edit of the source compiles only the kernels that it changes.
 """
 
 import contextlib
+import dataclasses
+import functools
+import hashlib
 import io
+import json
 import re
 import subprocess
 import tempfile
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import triton
 from triton import knobs
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction
 
-from bench.offline import sass
-
-
-class Chip(NamedTuple):
-    shared_kib: int  # the most that a block may use; only a real launch would check it
-    flops: int  # dense float16 operations per clock per multiprocessor, on the data-centre or workstation part
-
-
-CHIPS = {80: Chip(163, 2048), 86: Chip(99, 1024), 89: Chip(99, 1024), 90: Chip(227, 4096)}
-CHIPS |= {100: Chip(227, 8192), 120: Chip(99, 1024)}
-ISSUE_PER_CLOCK, MUFU_PER_CLOCK, TENSOR_MEMORY_COLUMNS = 128, 16, 512
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that a block may use, for each target
+TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """What the compiler reports. The last three figures are per pair of the whole matrix, and 0 outside sweeps."""
+class Report:
+    """What the compiler says of a kernel."""
 
-    name: str
-    arch: int
-    shape: str
     registers: int
     spill_bytes: int
     shared_bytes: int
     tensor_columns: int
     warnings: tuple[str, ...]
     tensor_cores: bool
-    atomics: bool  # other than the one on an integer that elects the last block of a kernel which is no sweep
-    instructions: float
-    mufu: float
-    flops: float
+    atomics: tuple[str, ...]  # the PTX instructions
+
+
+class Options(NamedTuple):
+    num_warps: int
+    num_stages: int
+    maxnreg: int | None
+    enable_fp_fusion: bool
+
+
+@dataclass(frozen=True)
+class Code:
+    """All that the machine code depends on, besides Triton's version."""
+
+    ir: str
+    arch: int
+    options: Options
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((triton.__version__, self.arch, tuple(self.options), self.ir)).encode()).hexdigest()
+
+    @functools.cached_property
+    def report(self) -> Report:
+        fields = json.loads(self._file("report.json").read_text())
+        return Report(**fields | {name: tuple(fields[name]) for name in ("warnings", "atomics")})
 
     @property
-    def fits(self) -> bool:
-        return self.shared_bytes <= CHIPS[self.arch].shared_kib * 1024 and self.tensor_columns <= TENSOR_MEMORY_COLUMNS
+    def listing(self) -> str:
+        """The disassembly."""
+        return cached_text(self.digest, "listing.sass", lambda: disassemble(self._file("kernel.cubin").read_bytes()))
+
+    def _file(self, name: str) -> Path:
+        cache = get_cache_manager(self.digest)
+        if not cache.has_file("report.json"):
+            cubin, report = self._compile()
+            cache.put(cubin, "kernel.cubin")
+            cache.put(json.dumps(dataclasses.asdict(report)), "report.json", binary=False)
+        return Path(cache.get_file(name))
+
+    def _compile(self) -> tuple[bytes, Report]:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            knobs.cache.scope(),
+            knobs.nvidia.scope(),
+            knobs.compilation.scope(),
+            contextlib.redirect_stdout(io.StringIO()) as output,
+        ):
+            knobs.cache.dir, knobs.nvidia.dump_ptxas_log, knobs.compilation.disable_line_info = folder, True, True
+            source = Path(folder, "kernel.ttir")
+            source.write_text(self.ir)
+            compiled = triton.compile(str(source), GPUTarget("cuda", self.arch, 32), self.options._asdict())
+        log, ptx = output.getvalue(), compiled.asm["ptx"]
+        return compiled.asm["cubin"], Report(
+            registers=int(re.findall(r"Used (\d+) registers", log)[0]),
+            spill_bytes=max(map(int, re.findall(r"(\d+) bytes spill", log))),
+            shared_bytes=compiled.metadata.shared,
+            tensor_columns=getattr(compiled.metadata, "tmem_size", 0) or 0,
+            warnings=tuple(line for line in log.splitlines() if re.search(r"warning|\(C\d+\)|Performance", line)),
+            tensor_cores=bool(re.search(r"mma\.|mma_async", ptx)),
+            atomics=tuple(re.findall(r"\b(?:atom|red)\.\S+", ptx)),
+        )
+
+
+class Launch(NamedTuple):
+    """A launch that did not run. Its kernel is compiled when something first asks for `code.report`."""
+
+    name: str
+    code: Code
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]  # those that a plan fixes, by name
+    tensor_bytes: int  # of the tensors that it is given
 
     @property
-    def floor(self) -> float:
-        """An estimate: multiprocessor clocks per pair if issue, MUFU and tensor cores overlapped perfectly."""
-        return max(self.instructions / ISSUE_PER_CLOCK, self.mufu / MUFU_PER_CLOCK, self.flops / CHIPS[self.arch].flops)
+    def is_sweep(self) -> bool:
+        return "BLOCK_M" in self.arguments
 
 
-class _Driver:
+def cached_text(digest: str, name: str, make: Callable[[], str]) -> str:
+    """The result of `make`, kept in Triton's cache on the disk."""
+    cache = get_cache_manager(digest)
+    return Path(cache.get_file(name) or cache.put(make(), name, binary=False)).read_text()
+
+
+def disassemble(cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [knobs.nvidia.nvdisasm.path, "-c", "-hex", path]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+class StandInDriver:
     def __init__(self, arch: int) -> None:
         self.arch = arch
 
@@ -81,96 +155,65 @@ class _Driver:
         return 0
 
 
-def _disassemble(cubin: bytes) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        return subprocess.run([knobs.nvidia.nvdisasm.path, "-c", path], check=True, capture_output=True).stdout.decode()
-
-
-def _describe(compiled: Any, log: str, listing: str, arguments: dict[str, Any], arch: int) -> Kernel:
-    warps = compiled.metadata.num_warps
-    shape, instructions, mufu, flops = "", 0.0, 0.0, 0.0
-    tensor_cores = bool(re.search(r"mma\.|mma_async", compiled.asm["ptx"]))
-    if "BLOCK_M" in arguments:
-        rows, columns, pairs = arguments["BLOCK_M"], arguments["BLOCK_N"], arguments["VARIANT"].pairs
-        span, streamed, pulls = pairs.depth, pairs.streamed, "backward" in compiled.name and not pairs.streamed
-        shape = f"{rows}x{columns}{f'x{span}' if streamed else ''} w{warps} s{compiled.metadata.num_stages}"
-        counts = sass.per_tile(listing, arguments["width"] // span) if listing else Counter()
-        visited = 0.5 if arguments.get("TRIANGLE") else 1
-        per_pair = visited * 32 * warps / (rows * columns)
-        instructions, mufu = counts.total() * per_pair, counts["MUFU"] * per_pair
-        widths = arguments["width"] * (2 if pulls else 1) + arguments["guide_width"]
-        flops = visited * 2 * widths * (3 if pairs.exact else 1)
-        tensor_cores = bool(counts) if listing else tensor_cores
-    atomics = re.findall(r"\b(?:atom|red)\.\S+", compiled.asm["ptx"])
-    return Kernel(
-        name=compiled.name,
-        arch=arch,
-        shape=shape,
-        registers=int(re.findall(r"Used (\d+) registers", log)[0]),
-        spill_bytes=max(map(int, re.findall(r"(\d+) bytes spill", log))),
-        shared_bytes=compiled.metadata.shared,
-        tensor_columns=getattr(compiled.metadata, "tmem_size", 0) or 0,
-        warnings=tuple(line for line in log.splitlines() if re.search(r"warning|\(C\d+\)|Performance", line)),
-        tensor_cores=tensor_cores,
-        atomics=len(atomics) > (0 if shape else 1) or any("f32" in each or "f16" in each for each in atomics),
-        instructions=instructions,
-        mufu=mufu,
-        flops=flops,
+def _lower(source: ASTSource, options: Options) -> str:
+    """The kernel as Triton IR. None of ours asks what its target is, so this serves all of them."""
+    target, context, stages = GPUTarget("cuda", 90, 32), ir.context(), {}  # type: ignore[var-annotated]
+    backend = make_backend(target)
+    parsed = backend.parse_options(options._asdict())
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    backend.add_stages(stages, parsed, source.language)
+    module = source.make_ir(
+        target, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
     )
+    return re.sub(r"(tt\.func public) @\w+", r"\1 @kernel", stages["ttir"](module, {}).str_nodebug())
 
 
-class Launch(NamedTuple):
-    key: str  # the same for launches of the same compiled kernel
-    kernel: Kernel
+class _Lowered(NamedTuple):
+    name: str
+    ir: str
+    options: Options
 
 
-_described: dict[tuple[str, Any], Kernel] = {}
+_lowered: dict[tuple[Any, str], _Lowered] = {}  # by kernel and specialisation
 
 
-def _reports(compiled: Any, log: str, counts: bool) -> tuple[str, str]:
-    """ptxas's log, and the disassembly for `counts`. Triton's cache keeps neither, so they are added to its entry."""
-    cache = get_cache_manager(compiled.hash)
-    if log:
-        cache.put(log, "ptxas.log", binary=False)
-    if not (log_path := cache.get_file("ptxas.log")):
-        raise RuntimeError(f"the audit's cache has no report for {compiled.name}; delete {knobs.cache.dir}")
-    if not counts:
-        return Path(log_path).read_text(), ""
-    listing_path = cache.get_file("listing.sass") or cache.put(_disassemble(compiled.asm["cubin"]), "listing.sass")
-    return Path(log_path).read_text(), Path(listing_path).read_text()
+def _lower_only(
+    function: Any, key: str, signature: Any, device: Any, constants: Any, parsed: Any, attributes: Any, warmup: bool
+) -> _Lowered:
+    """Stands in for the method with which Triton compiles a kernel that it has specialised."""
+    if (function, key) not in _lowered:
+        source = ASTSource(function, signature, constants, attributes)
+        options = Options(*(getattr(parsed, name) for name in Options._fields))
+        digest = hashlib.sha256(f"{triton.__version__} {source.hash()}".encode()).hexdigest()
+        text = cached_text(digest, "kernel.ttir", lambda: _lower(source, options))
+        variant = next((value for value in constants.values() if hasattr(value, "cache_key")), None)
+        _lowered[function, key] = _Lowered(getattr(variant, "name", function.__name__), text, options)
+    return _lowered[function, key]
+
+
+_code = functools.cache(Code)
 
 
 @contextlib.contextmanager
-def compiling(arch: int, counts: bool = True) -> Iterator[list[Launch]]:
-    """While open, every Triton launch is compiled for `arch` instead of run, and is added to the list.
-
-    Without `counts` its instructions are not counted, which saves a third of the time.
-    """
+def compiling(arch: int) -> Iterator[list[Launch]]:
+    """While open, every Triton launch is added to the list for `arch`, and does not run."""
     if knobs.runtime.interpret:
         raise RuntimeError("kernels cannot be compiled in a process that has TRITON_INTERPRET set")
-    if arch not in CHIPS:
-        raise ValueError(f"arch must be one of {list(CHIPS)}, got {arch!r}")
+    if arch not in SHARED_KIB:
+        raise ValueError(f"arch must be one of {list(SHARED_KIB)}, got {arch!r}")
     launches: list[Launch] = []
     run = JITFunction.run
 
-    def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+    def record(function: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
         """Like the interpreter, it returns no kernel that a later launch could call directly."""
-        with contextlib.redirect_stdout(io.StringIO()) as log:
-            compiled = run(function, *args, grid=grid, warmup=True, **keywords)
-        key = (compiled.hash, (keywords.get("width"), keywords.get("guide_width"), counts))
-        if key not in _described:
-            reports = _reports(compiled, log.getvalue(), counts and "BLOCK_M" in keywords)
-            _described[key] = _describe(compiled, *reports, keywords, arch)
-        launches.append(Launch(compiled.hash, _described[key]))
+        lowered = run(function, *arguments, grid=grid, warmup=True, **keywords)
+        tensor_bytes = sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor))
+        launches.append(Launch(lowered.name, _code(lowered.ir, arch, lowered.options), grid, keywords, tensor_bytes))
 
     with (
-        mock.patch.object(driver, "_active", _Driver(arch)),
-        mock.patch.object(JITFunction, "run", compile_only),
-        knobs.nvidia.scope(),
-        knobs.cache.scope(),
+        mock.patch.object(driver, "_active", StandInDriver(arch)),
+        mock.patch.object(JITFunction, "run", record),
+        mock.patch.object(JITFunction, "_do_compile", _lower_only),
     ):
-        knobs.nvidia.dump_ptxas_log = True
-        knobs.cache.dir = str(Path(knobs.cache.dir, "wcl-audit"))
         yield launches

@@ -17,6 +17,7 @@ from wcl_kernels.blocks import (
     add_product,
     column_range,
     inside_extent,
+    left_and_right,
     needs_mask,
     split_halves,
     store_coefficients,
@@ -34,12 +35,14 @@ from wcl_kernels.pairs import (
     multiply,
     pairs_variant,
     rule_for,
+    slice_of,
     sloped_terms,
     terms_of,
     weighted_sum,
 )
 from wcl_kernels.problem import BySide, Given, Sweep
 from wcl_kernels.products import StoredBlock, blocks_of, buffer_shape
+from wcl_kernels.records import as_mask
 from wcl_kernels.shapes import SWEEP_SIZES, Shapes, visited_columns
 from wcl_kernels.tiles import Tile
 from wcl_kernels.translate import Variant
@@ -73,7 +76,7 @@ def _store_pull(corner: tl.tensor, pull: tl.tensor, adds: tl.tensor) -> None:
     """In two halves, since the registers cannot hold both the pull and all that it is added to."""
     ROWS: tl.constexpr = pull.shape[0]
     HALF: tl.constexpr = pull.shape[1] // 2
-    halves = tl.split(tl.permute(tl.reshape(pull, (ROWS, 2, HALF)), (0, 2, 1)))
+    halves = left_and_right(pull)
     for n in tl.static_range(2):
         place = corner + tl.arange(0, ROWS)[:, None] * (2 * HALF) + n * HALF + tl.arange(0, HALF)[None, :]
         tl.store(place, halves[n] + tl.load(place, adds, 0.0))
@@ -124,30 +127,37 @@ def _backward(
     if not PAIRS.streamed:
         pull = tl.zeros((BLOCK_M, DEPTH), tl.float32)
 
+    SLICES: tl.constexpr = PAIRS.slices
+    SLICE: tl.constexpr = BLOCK_N // SLICES
     start, stop = column_range(first_column, end_column, BLOCK_N)
-    for left in range(start, stop, BLOCK_N):
-        dots, candidates = multiply(held, operands, guides, ids, column_start, left, width, guide_width, BLOCK_N, PAIRS)
-        first, across = stats + column_start + tl.multiple_of(left, BLOCK_N), tl.arange(0, BLOCK_N)
-        column_stats = load_stats(first, across, stats_stride, 0, IN_PAIRS, PAIRS)
-        if VARIANT.column_anchors:
-            column_slopes = load_vectors(first + slopes, across, stats_stride, SLOPES, 0, IN_PAIRS)
-            tile = _owed(dots, column_stats, column_slopes, row_stats.given, constants, VARIANT)
-            if VARIANT.row_anchors:
-                tile += _owed(dots, row_stats, row_slopes, column_stats.given, constants, VARIANT)
-        else:
-            tile = _owed(dots, row_stats, row_slopes, column_stats.given, constants, VARIANT)
-        if needs_mask(top, left, extent, BLOCK_M, BLOCK_N):
-            tile = tl.where(inside_extent(top, left, extent, BLOCK_M, BLOCK_N), tile, 0.0)
+    for tile_left in range(start, stop, BLOCK_N):
+        tile, candidates = multiply(
+            held, operands, guides, ids, column_start, tile_left, width, guide_width, BLOCK_N, PAIRS
+        )
+        for n in tl.static_range(SLICES):
+            left = tile_left + n * SLICE if n > 0 else tile_left
+            dots = slice_of(tile, n, held, ids, column_start, left, PAIRS)
+            first, across = stats + column_start + tl.multiple_of(left, SLICE), tl.arange(0, SLICE)
+            column_stats = load_stats(first, across, stats_stride, 0, IN_PAIRS, PAIRS)
+            if VARIANT.column_anchors:
+                column_slopes = load_vectors(first + slopes, across, stats_stride, SLOPES, 0, IN_PAIRS)
+                owed = _owed(dots, column_stats, column_slopes, row_stats.given, constants, VARIANT)
+                if VARIANT.row_anchors:
+                    owed += _owed(dots, row_stats, row_slopes, column_stats.given, constants, VARIANT)
+            else:
+                owed = _owed(dots, row_stats, row_slopes, column_stats.given, constants, VARIANT)
+            if needs_mask(top, left, extent, BLOCK_M, SLICE):
+                owed = tl.where(inside_extent(top, left, extent, BLOCK_M, SLICE), owed, 0.0)
 
-        if PAIRS.streamed:
-            corner = out + (top - first_row) * block_stride + tl.multiple_of(left - first_column, BLOCK_N)
-            store_coefficients(corner, block_stride, part_stride, tile, PAIRS.exact)
-        else:
-            pull = add_product(pull, split_halves(tile), candidates, PAIRS.exact)
+            if PAIRS.streamed:
+                corner = out + (top - first_row) * block_stride + tl.multiple_of(left - first_column, SLICE)
+                store_coefficients(corner, block_stride, part_stride, owed, PAIRS.exact)
+            else:
+                pull = add_product(pull, split_halves(owed), candidates, PAIRS.exact)
 
     if not PAIRS.streamed:
         corner = out + tl.program_id(1).to(tl.int64) * part_stride + top.to(tl.int64) * DEPTH
-        _store_pull(corner, pull, adds != 0)
+        _store_pull(corner, pull, as_mask(adds != 0))
 
 
 class OnChip(NamedTuple):
@@ -173,7 +183,7 @@ def pull_shapes(shapes: Shapes, parts: dict[str, int]) -> BySide:
 def _launch(shapes: Shapes, sweep: Sweep, tile: Tile, grid: tuple[int, int], **placing: Any) -> Launch:
     variant = BackwardVariant(
         name=shapes.kernel_name("backward", shapes.loss.sums, sweep),
-        pairs=pairs_variant(shapes, sweep, shapes.loss.sums, tile, shapes.exact),
+        pairs=pairs_variant(shapes, sweep, shapes.loss.sums, tile),
         sloped_terms=sloped_terms(shapes),
         slopes_row=shapes.stats_rows.slopes,
         row_anchors=sweep.rows.anchors,

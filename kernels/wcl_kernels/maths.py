@@ -86,6 +86,7 @@ class Pass:
     ignored_at: float = -math.inf  # the cosine at which every term is 0: the loops give it to the pairs they leave out
     picks: bool = False  # instead of summing, keep the `column` with the largest `key`
     reads_options: bool = False
+    per_encoder: bool = False  # its two terms are one function, of the main encoder's pair and then of the guide's
 
     @property
     def name(self) -> str:

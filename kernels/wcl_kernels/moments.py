@@ -5,6 +5,7 @@ A forward pass sums the rows to find their centre, sums their spreads about it, 
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +20,18 @@ from wcl_kernels.maths import Value
 from wcl_kernels.normalize import Directions, directions, load_rows, store_rows, through_normalisation
 from wcl_kernels.records import is_last_block, over_blocks
 from wcl_kernels.shapes import rows_per_block, whole_row_span
-from wcl_kernels.translate import for_triton
+from wcl_kernels.translate import Variant, for_triton
 
 _weights, _loss = for_triton(bias_amplifying.weights), for_triton(bias_amplifying.loss)
 
 # In memory, moments are a vector and then two numbers. This much room keeps the next ones aligned.
 EXTRA = tl.constexpr(16)
+
+
+@dataclass(frozen=True, repr=False)
+class BlockVariant(Variant):
+    rows: int
+    span: int
 
 
 class Numbers(NamedTuple):
@@ -115,10 +122,11 @@ def wcl_moments(
     out: tl.tensor,
     count: int,
     width: int,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
     """About the origin, or the centre that earlier `sums` give. The weights are 1, or the `upstream` gradients."""
+    ROWS: tl.constexpr = VARIANT.rows
+    SPAN: tl.constexpr = VARIANT.span
     centre = tl.zeros((1, SPAN), tl.float32)
     if sums is not None:
         centre = _centre(_load_moments(sums, SPAN))
@@ -155,9 +163,10 @@ def wcl_bias_rows(
     count: int,
     width: int,
     REDUCTION: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
+    ROWS: tl.constexpr = VARIANT.rows
+    SPAN: tl.constexpr = VARIANT.span
     plain = _load_moments(sums, SPAN)
     centre, rows, total_spread = _centre(plain), plain.weight, _load_moments(spreads, SPAN).spread
     weights = _weights(rows, numbers.tau_plus, numbers.averaged)
@@ -195,8 +204,7 @@ def wcl_bias_finish(
     count: int,
     width: int,
     REDUCTION: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
     """With upstream gradients g, and `weighted` as the moments that they weight, the gradient of a unit row b_k is
 
@@ -204,6 +212,8 @@ def wcl_bias_finish(
 
     A reduced loss has one g, which can wait until the end.
     """
+    ROWS: tl.constexpr = VARIANT.rows
+    SPAN: tl.constexpr = VARIANT.span
     plain, moments = _load_moments(sums, SPAN), _load_moments(weighted, SPAN)
     centre, rows = _centre(plain), plain.weight
     weights = _weights(rows, numbers.tau_plus, numbers.averaged)
@@ -231,8 +241,8 @@ Total = Callable[[Tensor], Tensor]  # the sum over the ranks
 class Plan:
     def __init__(self, count: int, width: int, reduction: str, device: torch.device) -> None:
         span = whole_row_span(width)
-        sizes = {"count": count, "width": width, "ROWS": rows_per_block(span), "SPAN": span, **ROW_KERNEL}
-        blocks = ceil_div(count, sizes["ROWS"])
+        sizes = {"count": count, "width": width, "VARIANT": BlockVariant(rows_per_block(span), span), **ROW_KERNEL}
+        blocks = ceil_div(count, rows_per_block(span))
         self.programs = max(1, min(blocks, runtime.multiprocessors(device)))
         self.count, self.size, self.reduction, self.device = count, span + EXTRA.value, reduction, device
         self.sums, self.spreads, self.weighted = (Launch(wcl_moments, (self.programs,), **sizes) for _ in range(3))

@@ -46,12 +46,16 @@ def buffer_shape(shapes: Shapes, blocks: list[Block]) -> tuple[int, int, int]:
 
 
 @contextlib.contextmanager
-def _float32_sums() -> Iterator[None]:
-    """A user may have let cuBLAS accumulate in float16, which rules out a float32 result."""
+def _mixed_products() -> Iterator[None]:
+    """A user may have let cuBLAS accumulate in float16, which rules out a float32 result.
+
+    Dispatch modes see neither the kernels nor these products, on which PyTorch 2.11's `FlopCounterMode` fails.
+    """
     settings = torch.backends.cuda.matmul
     before, settings.allow_fp16_accumulation = settings.allow_fp16_accumulation, False
     try:
-        yield
+        with torch._C._DisableTorchDispatch():
+            yield
     finally:
         settings.allow_fp16_accumulation = before
 
@@ -82,7 +86,7 @@ def add_pulls(block: Block, buffer: Tensor, operands: Tensor, pulls: BySide) -> 
         total = getattr(pulls, name)[0, own.start : own.stop]
         _add_product(total, matrix, operands[others_start : others_start + matrix.shape[-1]])
 
-    with _float32_sums():
+    with _mixed_products():
         if sweep.rows.pulled:
             add(sweep.rows.name, rows, coefficients, sweep.columns.whole.start + columns.start)
         on_diagonal = sweep.symmetric and rows.start == columns.start

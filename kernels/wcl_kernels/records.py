@@ -26,6 +26,12 @@ OPTIONS = tl.constexpr(2 + len(Scalars._fields))
 
 
 @triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """A scalar comparison, ready to broadcast. The interpreter would otherwise spread it as integers."""
+    return tl.where(condition, True, False)
+
+
+@triton.jit
 def load_fields(place: tl.tensor, stride: int, COUNT: tl.constexpr) -> tl.tuple:
     values = ()
     for n in tl.static_range(COUNT):

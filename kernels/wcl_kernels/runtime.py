@@ -5,6 +5,8 @@ import functools
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from triton import knobs
 from triton.runtime import driver
 
@@ -34,12 +36,24 @@ def current_device() -> Any:
     return None if knobs.runtime.interpret else driver.active.get_current_device()
 
 
-def driver_failure() -> str:
-    """Why Triton cannot start, or an empty string if it can. It builds its launcher from C on first use."""
+@triton.jit
+def wcl_probe(x: tl.tensor) -> None:
+    """It has no product, because LLVM ends the process when it meets one for a GPU that it does not know."""
+    tl.store(x, 0.0)
+
+
+def failure(device: torch.device) -> str:
+    """Why Triton cannot serve a GPU, or an empty string if it can."""
+    # The kinds of error come from Triton, the C compiler, ptxas and the loader.
     try:
         current_device()
-    except Exception as error:  # the kinds of error come from Triton, the compiler and the loader
+    except Exception as error:
         return f"Triton could not start, which needs a C compiler and Python.h ({type(error).__name__}: {error})"
+    try:
+        with on_device(device), contextlib.redirect_stdout(None):  # Triton prints all the code that ptxas refuses
+            wcl_probe.warmup(torch.float16, grid=(1,), enable_fp_fusion=True)
+    except Exception as error:
+        return f"Triton {triton.__version__} cannot compile for {device} ({type(error).__name__}: {error})"
     return ""
 
 

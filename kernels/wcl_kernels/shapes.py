@@ -6,7 +6,6 @@ from typing import Any
 from wcl_kernels import runtime, tiles
 from wcl_kernels.launch import ceil_div
 from wcl_kernels.maths import Pass
-from wcl_kernels.pairs import is_ruled
 from wcl_kernels.problem import Problem, Request, Spec, Sweep
 from wcl_kernels.tiles import Tile
 
@@ -32,10 +31,21 @@ class Shapes(Problem):
         self.width, self.guide_width = tiles.padded_width(request.width), tiles.padded_width(request.guide_width)
         self.multiprocessors = runtime.multiprocessors(request.device)
         self.anchor_span = tiles.padded_rows(len(self.sides.first.own))
+        # Some refinements rest on the timing model, which knows only the H100. No other sweep takes them.
+        self.modelled = runtime.architecture() == 90 and not self.exact
+
+    def is_ruled(self, sweep: Sweep) -> bool:
+        """Whether a mask, ids or weights can leave out any pair."""
+        return self.has_copies or (sweep.ids and not self.loss.by_id) or bool(self.spec.steps)
+
+    def parts_encoders(self, direction: str, sweep_pass: Pass) -> bool:
+        """Whether each program takes only one encoder. It then needs half the shared memory, and two fit on a chip."""
+        return self.modelled and direction == "two-way" and sweep_pass.per_encoder and self.width == self.guide_width
 
     def tile_keys(self, direction: str, sweep_pass: Pass, sweep: Sweep) -> list[str]:
-        widest, encoders = max(self.width, self.guide_width), 2 if self.guide_width else 1
-        ruled = is_ruled(self, sweep)
+        widest = max(self.width, self.guide_width)
+        encoders = 2 if self.guide_width and not self.parts_encoders(direction, sweep_pass) else 1
+        ruled = self.is_ruled(sweep)
         return tiles.keys(direction, sweep_pass.name, self.request.bounded, self.exact, widest, encoders, ruled)
 
     def tile(self, direction: str, sweep_pass: Pass, sweep: Sweep) -> Tile:
@@ -43,7 +53,7 @@ class Shapes(Problem):
 
     def kernel_name(self, direction: str, sweep_pass: Pass, sweep: Sweep) -> str:
         words = ["wcl", direction.replace("-", "_"), sweep_pass.name, "bounded" if self.request.bounded else "shifted"]
-        words += ["exact" if self.exact else "fast", *(["ruled"] if is_ruled(self, sweep) else [])]
+        words += ["exact" if self.exact else "fast", *(["ruled"] if self.is_ruled(sweep) else [])]
         return "_".join(words)
 
     def splits(self, tile: Tile, row_blocks: int, columns: int, waves: int = 1) -> int:
@@ -70,6 +80,7 @@ class Shapes(Problem):
             "BLOCK_N": tile.columns,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
+            "enable_fp_fusion": True,  # without it, WCL takes a fifth more instructions
         }
 
 

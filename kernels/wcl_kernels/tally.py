@@ -13,7 +13,7 @@ from wcl_kernels import maths
 from wcl_kernels.launch import ROW_KERNEL, Launch, ceil_div
 from wcl_kernels.maths import Nothing, Pass, Peaks, Record, Value, returned_type
 from wcl_kernels.problem import Problem
-from wcl_kernels.records import load_options, store_fields
+from wcl_kernels.records import as_mask, load_options, store_fields
 from wcl_kernels.translate import Variant, for_triton
 
 NO_PEAK = tl.constexpr(maths.NO_PEAK)
@@ -74,19 +74,19 @@ def tally_place(
 
 
 @triton.jit
-def empty_tally(SIZE: tl.constexpr, TALLY: tl.constexpr) -> Tally:
+def empty_tally(SHAPE: tl.constexpr, TALLY: tl.constexpr) -> Tally:
     sums = ()
     for _ in tl.static_range(len(TALLY.sums._fields)):
-        sums = sums + (tl.full((SIZE,), TALLY.empty, tl.float32),)
-    no_peak = tl.full((SIZE,), NO_PEAK, tl.float32)
-    return Tally(TALLY.sums(*sums), Peaks(no_peak, no_peak), tl.zeros((SIZE,), tl.float32))
+        sums = sums + (tl.full(SHAPE, TALLY.empty, tl.float32),)
+    no_peak = tl.full(SHAPE, NO_PEAK, tl.float32)
+    return Tally(TALLY.sums(*sums), Peaks(no_peak, no_peak), tl.zeros(SHAPE, tl.float32))
 
 
 @triton.jit
 def load_tally(place: tl.tensor, written: tl.tensor, TALLY: tl.constexpr) -> Tally:
     """An empty tally stands in where none has been `written`."""
     SUMS: tl.constexpr = len(TALLY.sums._fields)
-    empty = empty_tally(place.shape[0], TALLY)
+    empty = empty_tally(place.shape, TALLY)
     sums = ()
     for n in tl.static_range(SUMS):
         sums = sums + (tl.load(place + n, written, TALLY.empty),)
@@ -138,10 +138,10 @@ def merged(
 ) -> Tally:
     """All parts for some rows, in a fixed order."""
     options = load_options(scalars, TALLY)
-    tally = empty_tally(rows.shape[0], TALLY)
+    tally = empty_tally(rows.shape, TALLY)
     for part in tl.range(parts.size, loop_unroll_factor=4):
         start = parts.stair_start + (part - parts.of_rows + 1) * parts.stair
-        written = (rows < row_count) & ((part < parts.of_rows) | (rows >= start))
+        written = (rows < row_count) & (as_mask(part < parts.of_rows) | (rows >= start))
         other = load_tally(tally_place(tallies, part, parts.span, 0, rows, TALLY), written, TALLY)
         if TALLY.rescale is not None:
             tally = raised(tally, other.peaks, options, TALLY)

@@ -111,15 +111,24 @@ GENERAL_KEYS = {
 
 @functools.cache
 def table(arch: int) -> dict[str, Tile]:
-    """The packaged tiles for an architecture, under those of the file that WCL_TILES names."""
+    """The packaged tiles for an architecture."""
     packaged = read_table(resources.files("wcl_kernels").joinpath("tiles.json").read_text(), "tiles.json")
     # An unlisted chip gets the tiles that need the least shared memory.
-    chosen = packaged.get(f"sm_{arch}") or packaged["sm_100" if arch // 10 == 10 else "sm_86"]
+    return packaged.get(f"sm_{arch}") or packaged["sm_100" if arch // 10 == 10 else "sm_86"]
+
+
+@functools.cache
+def users_table(arch: int) -> dict[str, Tile]:
+    """The tiles in the file that WCL_TILES names."""
     path = os.environ.get("WCL_TILES")
-    if not path:
-        return chosen
-    return chosen | read_table(Path(path).read_text("utf-8-sig"), f"WCL_TILES={path}").get(f"sm_{arch}", {})
+    return read_table(Path(path).read_text("utf-8-sig"), f"WCL_TILES={path}").get(f"sm_{arch}", {}) if path else {}
+
+
+def first_of(source: Mapping[str, Tile], candidates: list[str]) -> Tile:
+    return next(source[key] for key in candidates if key in source)
 
 
 def choose(arch: int, candidates: list[str]) -> Tile:
-    return next(source[key] for source in (tuning.tiles, table(arch)) for key in (*candidates, "*") if key in source)
+    """Any key of an override comes before the packaged table, however specific that table's own keys become."""
+    sources = (tuning.tiles, users_table(arch), table(arch))
+    return next(source[key] for source in sources for key in (*candidates, "*") if key in source)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -33,15 +34,22 @@ class Variant:
     """The base of frozen dataclasses that a kernel takes as one constexpr argument.
 
     Triton tells compiled kernels apart by `cache_key` and by `repr`, so both cover the source of every function here.
+    They also cover this package's source, because Triton does not look into the records that a kernel uses.
     """
 
     @functools.cached_property
     def cache_key(self) -> str:
         values = [getattr(self, field.name) for field in dataclasses.fields(self)]  # type: ignore[arg-type]
-        return hashlib.sha256(repr([_identity(value) for value in values]).encode()).hexdigest()
+        return hashlib.sha256(repr([_source_digest(), *map(_identity, values)]).encode()).hexdigest()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}_{self.cache_key[:20]}"
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(Path(op.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _identity(value: Any) -> Any:

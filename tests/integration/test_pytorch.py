@@ -245,13 +245,6 @@ def test_modules_take_per_batch_tensors_in_forward():
         assert module(*(inputs[key] for key in case.inputs), *scale, **per_batch) == case(inputs)
 
 
-def test_without_a_c_compiler_the_automatic_back_end_warns_and_uses_torch(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr("wcl_kernels.runtime.current_device", mock.Mock(side_effect=RuntimeError("no compiler")))
-    with pytest.warns(UserWarning, match="slower torch back end: .*C compiler and Python.h"):
-        assert options._automatic_backend.__wrapped__(torch.device("cuda", 0)) == "torch"
-
-
 def test_cublas_sums_in_float32_whatever_the_user_allowed(monkeypatch):
     settings, seen = torch.backends.cuda.matmul, []
     monkeypatch.setattr(

@@ -81,25 +81,38 @@ def test_wcl_exact_with_a_learnable_temperature_and_split_columns():
     assert "wcl_backward_similarity_weighted_shifted_exact" in kernels
 
 
+@pytest.mark.parametrize("name", ["nt-xent", "nt-xent-mask", "nt-xent-ids", "hcl", "wcl-distance", "wcl-masked"])
+def test_tuned_triangles_with_more_trips_than_stages(name):
+    assert any("two_way" in kernel for kernel in check(name, 330, 100, triangle_from=0))
+
+
+def test_tuned_wide_rows_with_more_trips_than_stages():
+    check("clip", 260, 320)
+
+
 def test_paths_of_wide_rows():
     assert not any("backward" in kernel for kernel in check("siglip", 120, 300))
     assert any("backward" in kernel for kernel in check("nt-xent", 120, 300))
 
 
-def test_paths_give_the_same_bits_with_the_blocks_in_reverse():
-    case, runs = CASES["nt-xent"], []
+@pytest.mark.parametrize(("name", "triangle_from"), [("nt-xent", 8192), ("wcl", 0)])
+def test_paths_give_the_same_bits_with_the_blocks_in_reverse(name, triangle_from):
+    case, runs = CASES[name], []
     inputs = case.make(70, 100)
     for backwards in (False, True):
-        with running(90, backwards=backwards), tiles.tuned(fast_from=(0, 0)):
+        with running(90, backwards=backwards), tiles.tuned(fast_from=(0, 0), triangle_from=triangle_from):
             runs += [outputs(case, inputs, 0.2, backend="triton", precision="fast") for _ in range(1 + backwards)]
     assert all(all(map(torch.equal, runs[0], other)) for other in runs[1:])
 
 
-def test_paths_of_a_training_run_give_the_references_losses_and_weights(tmp_path):
+def test_paths_of_a_training_run_give_the_torch_back_ends_losses_and_weights(tmp_path):
     """On scikit-learn's handwritten digits, or on the class folders that WCL_TEST_IMAGES names."""
     images = os.environ.get("WCL_TEST_IMAGES")
     command = ["train", "simclr-small", "--data", images, "--method", "wcl"] if images else ["train", "digits"]
-    command += shlex.split("--max-steps 3 --log-every 1 --batch-size 64 --embedding-dim 128 --precision fast")
+    steps, batch = (12, 192) if images else (3, 72)  # so that the triangle has tiles off its diagonal
+    command += shlex.split(
+        f"--max-steps {steps} --log-every 1 --batch-size {batch} --embedding-dim 128 --precision fast"
+    )
     command += shlex.split("--optimizer sgd --lr 0.1 --biased-lr 0.001 --warmup-epochs 0 --knn-every 0")
     command += shlex.split("--device cpu --workers 0")
 
@@ -110,10 +123,12 @@ def test_paths_of_a_training_run_give_the_references_losses_and_weights(tmp_path
         return torch.tensor(losses), weights
 
     _, start = train("start", "--epochs", "0")
-    expected_losses, expected_weights = train("reference", "--backend", "reference")
-    with running(90, rough=True) as log:
+    expected_losses, expected_weights = train("torch", "--backend", "torch")
+    with running(90, rough=True) as log, tiles.tuned(triangle_from=0, splits=1):
         losses, weights = train("kernels", "--backend", "triton")
     kernels = [launch.kernel for launch in log.launches]
-    assert kernels.count("wcl_backward_similarity_weighted_bounded_fast") == kernels.count("wcl_bias_finish") == 3
+    for sweep in ("two_way_similarity_norms", "two_way_similarity_weighted", "backward_similarity_weighted"):
+        assert kernels.count(f"wcl_{sweep}_bounded_fast") == kernels.count("wcl_bias_finish") == steps
+    print(losses, (losses / expected_losses - 1).abs().max())
     torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=0)
     assert_near([weights - start], [expected_weights - start], 1e-2)

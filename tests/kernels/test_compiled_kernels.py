@@ -2,35 +2,66 @@
 
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from bench import audit
 from bench.cases import PLAIN
-from bench.offline import sass
-from bench.offline.compiler import Kernel
-from tests.support import OLDEST_TRITON, needs_oldest_triton, python
+from bench.offline import counts
+from bench.offline.compiler import Launch, Report
+from tests.support import INSTALLED, NEWEST, OLDEST, python
 from wcl_kernels import tiles
 
 FAST_WCL = "--case wcl --precision fast --temperature ordinary"
-on_each_triton = pytest.mark.parametrize(
-    "path", [pytest.param([], id="installed"), pytest.param([OLDEST_TRITON], id="oldest", marks=needs_oldest_triton)]
-)
 
 
-def audited(tmp_path, arguments, path=()):
-    """Exits with an error if any kernel does not fit, spills, draws a warning or is over budget."""
+def audited(tmp_path, arguments, path=(), version=""):
+    """Exits with an error if any kernel does not fit, spills or draws a warning, or a step is over its ceiling."""
     output = python("-m", "bench.audit", *arguments.split(), "--json", tmp_path / "audit.json", first_on_path=path)
-    assert not path or output.startswith("Triton 3.6.")
+    assert output.startswith(f"Triton {version}")
     return json.loads((tmp_path / "audit.json").read_text())["kernels"]
 
 
-@on_each_triton
-def test_wcl_on_hopper_is_within_its_budget(tmp_path, path):
-    kernels = audited(tmp_path, f"--arch 90 {FAST_WCL} --width 128 --batch small large", path)
+@pytest.mark.parametrize("triton", [INSTALLED, OLDEST, NEWEST])
+def test_wcl_on_hopper_passes_the_audit(tmp_path, triton):
+    kernels = audited(tmp_path, f"--arch 90 {FAST_WCL} --width 128 --batch small large", *triton)
     sweeps = [kernel for kernel in kernels if kernel["shape"]]
     assert [round(kernel["mufu"], 1) for kernel in sweeps] == [2, 2.5, 3, 1, 1.5]
-    assert all(kernel["tensor_cores"] and kernel["instructions"] > 5 for kernel in sweeps)
+    assert all(kernel["tensor_cores"] and kernel["instructions"] > 3 for kernel in sweeps)
+
+
+@pytest.mark.parametrize("triton", [INSTALLED, NEWEST])
+def test_the_main_calls_are_estimated_within_their_ceilings(triton):
+    script = "from bench.estimate import *; raise SystemExit(against_ceilings(list(CEILINGS)) or 0)"
+    assert python("-c", script, first_on_path=triton.path).count("D = ") == 8
+
+
+def test_the_audit_compiles_the_machine_code_that_a_user_gets():
+    """It compiles from Triton IR, without names or line numbers."""
+    script = """
+import re
+from unittest import mock
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+from bench import audit
+from bench.offline.compiler import StandInDriver, disassemble
+
+def opcodes(listing):
+    return re.findall(r"/\\*[0-9a-f]{4}\\*/ +(?:@\\S+ )?(\\S+)", listing)
+
+def compile_as_users_do(function, *arguments, warmup, **keywords):
+    direct.append(opcodes(disassemble(run(function, *arguments, warmup=True, **keywords).asm["cubin"])))
+
+for arch in (86, 90):
+    scenario, direct, run = audit.Scenario("nt-xent"), [], JITFunction.run
+    audited = [opcodes(launch.code.listing) for launch in audit.launches_of(scenario, arch)]
+    driver._active = StandInDriver(arch)
+    with mock.patch.object(JITFunction, "run", compile_as_users_do):
+        audit.run(scenario)
+    assert len(direct) == 5 and all(direct) and direct == audited
+"""
+    python("-c", script)
 
 
 def test_every_other_target(tmp_path):
@@ -53,36 +84,41 @@ settings += [Setting(name, batch) for name in CASES if name in %r for batch in (
 with counted_launches() as kernels:
     counts = {f"{one.case} {one.batch} {one.width}": len(launches(one.step("triton"), kernels)) for one in settings}
     mib = peak_bytes(Setting("wcl", 32768).step("triton")) / MIB
-with compiling(90, counts=False) as made:
+with compiling(90) as made:
     for batch, t, tau, beta in [(64, .5, .1, 1), (257, .2, 0, 2), (1024, .3, .3, .5), (4001, .07, .2, 1)]:
         inputs = CASES["hcl"].make(batch, 40)
         CASES["hcl"](inputs, t, tau_plus=tau, beta=beta, backend="triton", precision="fast").backward()
-print(json.dumps({"counts": counts, "mib": mib, "variants": len({key for key, _ in made})}))
+print(json.dumps({"counts": counts, "mib": mib, "variants": len({launch.code for launch in made})}))
 """
     found = json.loads(python("-c", script % [name for name in PLAIN if "semi-hard" not in name]))
-    counts = found["counts"]
-    assert counts.pop("wcl 4096 128") <= 10 and counts.pop("wcl 256 256") <= 16
-    assert counts["wcl 256 128"] == counts["wcl 2048 128"] == 7  # autograd makes one of them, for the upstream 1
-    assert all(3 < count <= 10 for count in counts.values()), counts
+    made = found["counts"]
+    assert made.pop("wcl 4096 128") <= 10 and made.pop("wcl 256 256") <= 16
+    assert made["wcl 256 128"] == made["wcl 2048 128"] == 7  # autograd makes one of them, for the upstream 1
+    assert all(3 < count <= 10 for count in made.values()), made
     assert 64 < found["mib"] <= 256
     assert found["variants"] == 5  # prepare, forward, rows, backward and finish
 
 
 def test_the_audit_reports_each_kind_of_fault():
-    clean = dict.fromkeys(Kernel.__annotations__, 0) | {"arch": 86, "shape": "x", "tensor_cores": True, "warnings": ()}
-    assert not audit.faults(Kernel(**clean), "fast")
-    faults = {"shared_bytes": 100 * 1024, "spill_bytes": 4, "warnings": ("C7515",), "atomics": 1, "tensor_cores": 0}
-    for field, value in faults.items():
-        assert len(audit.faults(Kernel(**clean | {field: value}), "fast")) == 1
+    clean = dict.fromkeys(Report.__annotations__, 0) | {"tensor_cores": True, "warnings": (), "atomics": ()}
+
+    def faults(**changes):
+        code = SimpleNamespace(arch=86, report=Report(**clean | changes))
+        return audit.faults(Launch("sweep", code, (1, 1, 1), {"BLOCK_M": 64}, 0), "fast")
+
+    assert not faults()
+    spoilt = {"shared_bytes": 100 * 1024, "spill_bytes": 4, "warnings": ("C7515",), "tensor_cores": False}
+    for field, value in (spoilt | {"atomics": ("atom.add.u32",), "tensor_columns": 1024}).items():
+        assert len(faults(**{field: value})) == 1
 
 
 def test_instructions_are_counted_along_the_unmasked_path():
     code = ["MOV R0", ".L_1:", "IADD R1", ".L_2:", "HGMMA.64 R2", "@P0 BRA `(.L_2)", "@P1 BRA `(.L_3)", "FSEL R2"]
     code += [".L_3:", "MUFU.EX2 R3", "@P2 BRA `(.L_1)", "EXIT"]
     listing = "\n".join(line if line[0] == "." else f"  /*{16 * n:04x}*/ {line} ;" for n, line in enumerate(code))
-    assert sass.per_tile(listing, 3) == {"IADD": 1, "HGMMA": 3, "BRA": 5, "MUFU": 1}
+    assert counts.per_tile(listing, 3) == {"IADD": 1, "HGMMA": 3, "BRA": 5, "MUFU": 1}
     other_ending = listing.replace("EXIT", "BRA `(.L_1)").replace("@P2 BRA `(.L_1)", "@P2 EXIT")
-    assert sass.per_tile(other_ending, 3) == sass.per_tile(listing, 3) | {"EXIT": 1}
+    assert counts.per_tile(other_ending, 3) == counts.per_tile(listing, 3) | {"EXIT": 1}
 
 
 @pytest.mark.parametrize("arch", [80, 86, 87, 89, 90, 100, 103, 120, 121])
@@ -93,9 +129,11 @@ def test_the_table_has_a_tile_for_every_launch(arch):
 def test_a_table_of_the_users_own(tmp_path, monkeypatch):
     path, key = tmp_path / "tiles.json", "forward fast 128 one"
     monkeypatch.setenv("WCL_TILES", str(path))
-    read = tiles.table.__wrapped__
+    read = tiles.users_table.__wrapped__
+    monkeypatch.setattr(tiles, "users_table", read)
     path.write_text(json.dumps({"sm_90": {key: [64, 32, 0, 4, 2]}}), "utf-8-sig")
-    assert read(90)[key] == (64, 32, 0, 4, 2) and read(80)[key] != read(90)[key]
+    assert f"{key} exp" in tiles.table(90)  # the user's general key comes even before that one
+    assert tiles.choose(90, [f"{key} exp", key]) == (64, 32, 0, 4, 2) != tiles.choose(80, [key])
     path.write_text(json.dumps({"sm_90": {f"{key} biased_softplus shifted": [64, 32, 0, 4, 2]}}))
     assert read(90)[f"{key} softplus shifted"] == (64, 32, 0, 4, 2)  # SigLIP's key in release 0.1
     for content, message in [

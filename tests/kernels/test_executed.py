@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import OLDEST_TRITON, needs_oldest_triton, python
+from tests.support import NEWEST, OLDEST, python
 
 
 def passes(file, selection="", first_on_path=()):
@@ -10,14 +10,14 @@ def passes(file, selection="", first_on_path=()):
     python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", file, "-k", selection, first_on_path=first_on_path)
 
 
-@pytest.mark.parametrize("group", ["test_losses", "test_forms", "test_wcl", "test_paths"])
+@pytest.mark.parametrize("group", ["test_losses", "test_forms", "test_wcl", "test_paths", "test_tuned"])
 def test_compiled_kernels_against_float64(group):
     passes("tests/kernels/executed.py", group)
 
 
-@needs_oldest_triton
-def test_wcl_compiled_by_the_oldest_triton():
-    passes("tests/kernels/executed.py", "test_wcl and not 80 and not exact", [OLDEST_TRITON])
+@pytest.mark.parametrize("triton", [OLDEST, NEWEST])
+def test_wcl_compiled_by_other_tritons(triton):
+    passes("tests/kernels/executed.py", "test_wcl and not 80 and not exact", triton.path)
 
 
 def test_the_runner_itself():

@@ -159,7 +159,14 @@ def test_wide_siglip_with_its_pulls_made_in_the_forward_pass(name, coarse_tiles)
 
 
 @pytest.mark.parametrize(
-    ("name", "width"), [("wcl", 128), ("wcl", 200), ("nt-xent", 128), ("hcl", 300), ("clip", 128), ("clip", 300)]
+    ("name", "width"),
+    [
+        *(
+            (name, 128)
+            for name in ("wcl", "wcl-distance", "wcl-masked", "nt-xent", "nt-xent-mask", "nt-xent-ids", "clip")
+        ),
+        *[("wcl", 200), ("hcl", 300), ("clip", 300)],
+    ],
 )
 def test_sweeps_in_several_launches(name, width):
     case = CASES[name]

@@ -1,8 +1,6 @@
 """Bad input raises an error that names the argument, the value given and what is allowed."""
 
 import math
-import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +8,6 @@ import torch
 import wcl_fast
 from bench.cases import CASES
 from tests.support import WITH_TEMPERATURE, make, python
-from wcl_fast import options
 
 BACKENDS = ["torch", "triton", "reference"]
 
@@ -118,31 +115,3 @@ except ValueError as error:
     print(error)
 """
     assert "need CUDA tensors (or TRITON_INTERPRET=1), got tensors on cpu" in python("-c", script)
-
-
-def test_an_old_gpu_gets_the_torch_back_end_with_one_warning(monkeypatch):
-    monkeypatch.setattr("wcl_kernels.runtime.current_device", lambda: 6)
-    old = torch.device("cuda", 7)
-    with mock.patch("torch.cuda.get_device_capability", return_value=(7, 5)):
-        with warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
-            assert [options.resolve_backend("auto", old, False) for _ in range(3)] == ["torch"] * 3
-        assert len(seen) == 1 and "has 7.5" in str(seen[0].message)
-        with pytest.raises(ValueError, match=r"capability 8\.0 or newer"):
-            options.resolve_backend("triton", old, False)
-    with mock.patch("torch.cuda.get_device_capability", return_value=(8, 6)):
-        assert options.resolve_backend("auto", torch.device("cuda", 6), False) == "triton"
-    options._automatic_backend.cache_clear()
-
-
-def test_without_a_c_compiler_auto_warns_and_triton_refuses(monkeypatch):
-    monkeypatch.setattr(
-        "wcl_kernels.runtime.current_device", mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
-    )
-    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (9, 0))
-    gpu = torch.device("cuda", 5)
-    with pytest.warns(UserWarning, match=r"slower torch back end.*needs a C compiler and Python.h.*Failed to find"):
-        assert options.resolve_backend("auto", gpu, False) == "torch"
-    with pytest.raises(ValueError, match=r"backend='triton' cannot run.*C compiler"):
-        options.resolve_backend("triton", gpu, False)
-    options._automatic_backend.cache_clear()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,18 @@ from bench.cases import PLAIN
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WITH_TEMPERATURE = [name for name, case in PLAIN.items() if case.scale]
-OLDEST_TRITON = os.environ.get("WCL_OLDEST_TRITON", "")
-needs_oldest_triton = pytest.mark.skipif(not OLDEST_TRITON, reason="`make test` installs Triton 3.6 for this test")
+Triton = namedtuple("Triton", ["path", "version"])  # `path` goes first on PYTHONPATH
+
+
+def _triton_in(variable, name, version):
+    folder = os.environ.get(variable, "")
+    reason = f"`make test` installs Triton {version} for this test"
+    return pytest.param(Triton([folder], version), id=name, marks=pytest.mark.skipif(not folder, reason=reason))
+
+
+INSTALLED = pytest.param(Triton([], ""), id="installed")
+OLDEST = _triton_in("WCL_OLDEST_TRITON", "oldest", "3.6")
+NEWEST = _triton_in("WCL_NEWEST_TRITON", "newest", "3.9")
 
 
 def make(case, batch, width, **options):

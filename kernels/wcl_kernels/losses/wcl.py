@@ -63,7 +63,7 @@ def similarity_weighted(pair: Pair) -> Total:
 
 BY_SIMILARITY = PairLoss(
     "wcl_similarity",
-    first_pass=Pass(similarity_norms, rescale=rescale_squares, guide_peak=True),
+    first_pass=Pass(similarity_norms, rescale=rescale_squares, guide_peak=True, per_encoder=True),
     norms=norms_of_similarities,
     sums=Pass(similarity_weighted),
     last_step=debiased_cross_entropy,
@@ -111,7 +111,7 @@ def distance_weighted(pair: Pair) -> Total:
 
 BY_DISTANCE = PairLoss(
     "wcl_distance",
-    first_pass=Pass(distance_norms, ignored_at=math.inf),
+    first_pass=Pass(distance_norms, ignored_at=math.inf, per_encoder=True),
     norms=norms_of_distances,
     sums=Pass(distance_weighted, rescale=rescale_total),
     last_step=debiased_cross_entropy,

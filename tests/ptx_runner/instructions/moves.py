@@ -22,6 +22,8 @@ def fit(values: Array, register: str) -> Array:
 @form(rf"(?:mov|cvta(?:\.to)?\.global)\.({INTEGER}|f32|f64|pred)")
 def _move(op: Op, kind: str) -> Step:
     into, out_of = map(elements, op.operands)
+    if out_of[0] in op.program.entry.parameters:  # its address, for which its slot stands
+        out_of = [str(op.program.slots[out_of[0]])]
     part = kind if len(into) == len(out_of) else f"u{bits(kind) // max(len(into), len(out_of))}"
     targets, sources = [op.target(x) for x in into], [op.source(x, kind if len(into) > 1 else part) for x in out_of]
     d, a, dtype = targets[0], sources[0], DTYPES[part]
@@ -42,11 +44,15 @@ def _move(op: Op, kind: str) -> Step:
 
 @form(r"ld\.param(?:::entry)?\.([bsuf](?:8|16|32|64))")
 def _parameter(op: Op, kind: str) -> Step:
-    d, a = op.target(op.operands[0]), op.source(op.operands[1].strip("[]"), "u64")
-    register = op.kind(op.operands[0], kind)
+    name = op.operands[1].strip("[]")
+    d, a, register = op.target(op.operands[0]), op.source(name, "u64"), op.kind(op.operands[0], kind)
 
     def step(block: Block) -> None:
-        block.registers[d] = fit(block.registers[a].astype(unsigned(kind)).view(DTYPES[kind]), register)
+        value = block.registers[a]
+        if name not in op.program.entry.parameters:  # a register with a parameter's address
+            (slot,) = np.unique(value.view(unsigned(op.kind(name, "u64"))))
+            value = block.registers[slot]
+        block.registers[d] = fit(value.astype(unsigned(kind)).view(DTYPES[kind]), register)
 
     return step
 
