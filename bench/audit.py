@@ -22,6 +22,7 @@ from bench.tables import markdown
 from wcl_kernels import tiles
 
 WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the width is not compiled in
+NARROW_CASES = ("wcl", "nt-xent", "info-nce", "clip")  # their sweeps cover the table's "narrow" keys
 # "learnt" is a tensor. Its sweeps have the names and tiles of "low", but not always the same code.
 TEMPERATURES = {"ordinary": 0.5, "low": 0.01, "learnt": 0.5}
 # "large" is the launch of a batch that takes the upper triangle. "sharded" is one rank's rectangle.
@@ -168,12 +169,14 @@ def add_axes(parser: argparse.ArgumentParser) -> None:
     }
     for name, values in axes.items():
         parser.add_argument(f"--{name}", nargs="+", type=type(values[0]), choices=values, default=values)
-    parser.add_argument("--width", nargs="+", type=int, default=WIDTHS, help=f"default: {WIDTHS}")
+    parser.add_argument("--width", nargs="+", type=int, help=f"default: {WIDTHS}, and 64 for a few cases")
 
 
 def scenarios_of(args: argparse.Namespace) -> list[Scenario]:
-    product = itertools.product(args.case, args.width, args.precision, args.temperature, args.batch)
-    return [Scenario(*each) for each in product]
+    product = itertools.product(args.case, args.width or WIDTHS, args.precision, args.temperature, args.batch)
+    scenarios = [Scenario(*each) for each in product]
+    narrow = [Scenario(case, tiles.NARROW_WIDTH, batch="large") for case in NARROW_CASES]
+    return scenarios + [each for each in narrow if not args.width and each._replace(width=128) in scenarios]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

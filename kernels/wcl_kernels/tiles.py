@@ -14,6 +14,7 @@ from wcl_kernels.problem import padded
 
 ROW_PADDING = 256  # operands and stats are padded to this, so that no load in a loop needs a mask
 RESIDENT_WIDTHS = (32, 64, 128, 256)
+NARROW_WIDTH = 64  # rows up to this leave room for larger tiles, which a key that ends in "narrow" can give them
 
 
 class Tile(NamedTuple):
@@ -72,7 +73,9 @@ def keys(
     general = f"{direction} {'exact' if exact else 'fast'} {size} {('one', 'two')[encoders - 1]}"
     general += " ruled" if ruled else ""
     regime = "bounded" if bounded else "shifted"
-    return [f"{general} {term} {regime}", f"{general} {term}", f"{general} {regime}", general]
+    specific = f"{general} {term} {regime}"
+    narrow = [f"{specific} narrow"] if width <= NARROW_WIDTH else []
+    return [*narrow, specific, f"{general} {term}", f"{general} {regime}", general]
 
 
 def read_table(text: str, source: str) -> dict[str, dict[str, Tile]]:
