@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import shutil
 import unicodedata
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests.training.support import ATTRIBUTES, LABELS, TINY, read_csv, write_image
@@ -13,6 +15,7 @@ from wcl_train.data import read_data
 from wcl_train.errors import UserError
 from wcl_train.recipe_files import load_recipe
 from wcl_train.support.text import read_text
+from wcl_train.training.run_folder import RunFolder
 
 
 def read(table, **keys):
@@ -191,3 +194,45 @@ def test_a_made_split_is_reported_stored_and_kept(table, wcl, tmp_path):
     wcl("evaluate", run)
     assert list(json.loads((run / "results.json").read_text("utf-8"))["groups"])[:2] == ["café / forêt", "café / mer"]
     assert "trained on other data" in wcl("evaluate", run, "--split-seed", 1, fails=True)
+
+
+def test_a_stored_split_reads_back_as_the_same_data_and_holds_no_formula(tmp_path):
+    names = ["+1", "-1", "=A1", "@a", "'=guarded", "'90s", "007", 'a, "b"; c', "é"]
+    rows = [["file", "label", "attribute", "-id"]]
+    for i in range(6 * len(names)):
+        name = names[i // 6]
+        write_image(tmp_path / "own" / f"-{i}.png", i, (4, 4))
+        cell = f"'{name}" if name == "'=guarded" else name
+        rows.append([f"-{i}.png", cell, cell, f"+{i}"])
+    with (table := tmp_path / "own/labels.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+    first = read(table, split_by="-id")
+    (run := RunFolder(tmp_path / "run")).path.mkdir()
+    run.store_split(first)
+
+    for stored in (run.split, shutil.copy(run.split, table.parent)):
+        again = read(stored, split_by="-id")
+        assert again.class_names == sorted(names)
+        assert contents(again) == contents(first) and again.train.images == first.train.images
+    cells = [cell for row in read_csv(run.split) for pair in row.items() for cell in pair]
+    assert not [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))]
+
+
+def test_a_split_that_is_given_back_to_its_run_is_kept(table, wcl, tmp_path):
+    rewrite(table, lambda text: columns(text, 0, 1, 2))
+    wcl("train", "folder", "--data", table.parent, *TINY, "--epochs", 0, "--out", run := tmp_path / "run")
+    scores = wcl("evaluate", run, "--data", table).splitlines()[-3:]
+    stored = (run / "split.csv").read_bytes()
+    assert wcl("evaluate", run, "--data", run / "split.csv").splitlines()[-3:] == scores
+    assert (run / "split.csv").read_bytes() == stored
+    wcl("embed", run, "--data", run / "split.csv", "--out", tmp_path / "features.npz")
+    assert np.load(tmp_path / "features.npz")["files"][0] == "photos/été 00.png"
+
+
+def test_a_folder_and_its_files_may_store_accents_differently(table):
+    expected = contents(read(table))
+    for path in list(table.parent.glob("photos/*")):
+        path.rename(path.with_name(unicodedata.normalize("NFD", path.name)))
+    (table.parent / "photos").rename(table.parent / "clichés")
+    rewrite(table, lambda text: text.replace("photos/", "clichés/"))
+    assert contents(read(table)) == expected

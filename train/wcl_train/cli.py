@@ -14,7 +14,7 @@ from wcl_train.recipe_files import packaged_recipes
 
 # What may be set when a trained run is used: where its data is, how to read it, and how to run the encoder.
 DATA_KEYS = ("data", "dataset", "classes", "download", "check_images", "black_level", "white_level")
-SPLIT_KEYS = ("test_share", "val_share", "split_seed")
+SPLIT_KEYS = ("test_share", "val_share", "split_seed", "split_by")
 RUN_KEYS = (*DATA_KEYS, *SPLIT_KEYS, "device", "workers", "amp", "micro_batch")
 
 

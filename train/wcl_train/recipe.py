@@ -55,6 +55,7 @@ class Recipe:
     test_share: float = key(0.2, "share of each group for testing, if a table has no split column", "(0, 1)", free=True)
     val_share: float = key(0.1, "the same for validation", "[0, 1)", free=True)
     split_seed: int = key(0, "seed of that split", "[0, 4294967296)", free=True)
+    split_by: str = key("", "column of a table, such as a patient, whose rows stay in one split", free=True)
     black_level: float = key(0.0, "pixel value that is black in images of more than 8 bits", "(-inf, inf)", free=True)
     white_level: float = key(0.0, "the value that is white; 0 takes them as 16-bit images", "(-inf, inf)", free=True)
     download: bool = key(True, "let torchvision download a missing data set", free=True)
@@ -135,6 +136,11 @@ class Recipe:
             raise UserError(f"weights = {self.weights!r} has no effect without pretrained; add --pretrained")
         if self.classes and self.dataset not in ("folder", "imagenet"):
             raise UserError(f"classes applies to the folder and imagenet data sets, not to {self.dataset!r}")
+        if self.split_by and self.dataset != "table":
+            raise UserError(
+                f"split_by names a column of your own table, and the {self.dataset} data set has none; "
+                "list the images in a table, or give --split-by ''"
+            )
         if self.test_share + self.val_share >= 1:
             raise UserError(f"test_share {self.test_share} and val_share {self.val_share} leave nothing to train on")
         if (self.black_level or self.white_level) and self.white_level <= self.black_level:

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from wcl_train.data.backgrounds import read_cifar_backgrounds
 from wcl_train.data.digits import read_digits
 from wcl_train.data.folders import read_folders
 from wcl_train.data.grouped import read_celeba, read_waterbirds
-from wcl_train.data.images import SIXTEEN_BITS, check_images, load_images, stated_levels
+from wcl_train.data.images import SIXTEEN_BITS, check_images, digest_images, load_images, stated_levels
 from wcl_train.data.own_table import read_own_table
 from wcl_train.data.splits import Data, Split, digest_files
 from wcl_train.data.standard import read_cifar, read_fashion_mnist, read_stl10
@@ -87,11 +88,24 @@ def load_data(recipe: Recipe, world: World) -> Data:
 def load_split(split: Split, recipe: Recipe, world: World, count: int) -> Split:
     """`count` is the number of images in all the splits that will be in memory together."""
     paths, levels = split.images, stated_levels(recipe)
-    if isinstance(paths, Tensor) or not paths:
+    if isinstance(paths, Tensor):
+        return replace(split, digests=split.digests or digest_images(paths))
+    if not paths:
         return split
-    small = recipe.image_size <= SMALL_SIDE and 3 * count * recipe.image_size**2 <= SMALL_BYTES
-    images = load_images(paths, recipe.image_size, levels) if small else paths
-    if recipe.check_images and not small:
-        check_images(paths[world.rank :: world.size], levels)
+    if recipe.image_size <= SMALL_SIDE and 3 * count * recipe.image_size**2 <= SMALL_BYTES:
+        loaded = load_images(paths, recipe.image_size, levels)
+        split = replace(split, images=loaded.images, digests=loaded.digests)
+    elif recipe.check_images:
+        split = replace(split, digests=_check_on_all_ranks(paths, recipe, world))
     other_levels = b"" if levels in (None, SIXTEEN_BITS) else repr(levels).encode()  # they make other images
-    return replace(split, images=images, content=digest_files(paths) + other_levels, files=paths)
+    return replace(split, content=digest_files(paths) + other_levels, files=paths)
+
+
+def _check_on_all_ranks(paths: list[Path], recipe: Recipe, world: World) -> list[int]:
+    """Each rank decodes a share of the files, and all get every digest."""
+    # A JPEG's digest depends on the scale that it is decoded at, so small images take the one that loading them uses.
+    draft = 2 * recipe.image_size if recipe.image_size <= SMALL_SIDE else 8
+    share = slice(world.rank, None, world.size)
+    digests = torch.zeros(len(paths), dtype=torch.int64)
+    digests[share] = torch.tensor(check_images(paths[share], draft, stated_levels(recipe)), dtype=torch.int64)
+    return world.sum(digests.to(world.device)).tolist()

@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_image
 from torch import Tensor
 
 from wcl_train.data.folders import read_folders
-from wcl_train.data.images import load_images
+from wcl_train.data.images import digest_images, load_images
 from wcl_train.data.locate import child
 from wcl_train.data.splits import Data, Split
 from wcl_train.data.standard import read_cifar
@@ -62,7 +62,7 @@ def _objects(split: Split, kinds: list[str], count: int) -> tuple[Tensor, Tensor
             rows.append(first)
             labels += [label] * len(first)
     images = split.take(torch.cat(rows)).images
-    return images if isinstance(images, Tensor) else load_images(images, CIFAR_SIDE), torch.tensor(labels)
+    return images if isinstance(images, Tensor) else load_images(images, CIFAR_SIDE).images, torch.tensor(labels)
 
 
 def _paste(objects: Tensor, labels: Tensor, backgrounds: Tensor, size: int, random: torch.Generator) -> Split:
@@ -78,7 +78,7 @@ def _paste(objects: Tensor, labels: Tensor, backgrounds: Tensor, size: int, rand
         image[:] = _resize(photograph[:, top : top + CROP_SIDE, left : left + CROP_SIDE], size)
         image[:, middle, middle] = _resize(thing, side)
     content = hashlib.sha256(objects.contiguous().numpy().tobytes()).digest()
-    return Split(images, labels, 2 * labels + backgrounds, content)
+    return Split(images, labels, 2 * labels + backgrounds, content, digests=digest_images(objects))
 
 
 def _resize(image: Tensor, side: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Decoding image files, and checking all of them before a run starts."""
 
+import hashlib
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,11 @@ class Levels(NamedTuple):
 
     black: float
     white: float
+
+
+class Loaded(NamedTuple):
+    images: Tensor  # uint8 [n, 3, size, size]
+    digests: list[int]  # of the images before they were cropped
 
 
 SIXTEEN_BITS = Levels(0, 65535)
@@ -97,13 +103,30 @@ def centre_crop(image: Image.Image, size: int, share: float = 1.0) -> Tensor:
     return pil_to_tensor(image.resize((size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side)))
 
 
-def load_images(paths: Sequence[Path], size: int, levels: Levels | None = None) -> Tensor:
-    crops = _for_each(paths, lambda path: centre_crop(open_image(path, 2 * size, levels), size), "loading images")
-    return torch.stack(crops)
+def digest_pixels(pixels: np.ndarray) -> int:
+    """A number that fits an int64, and that only identical images share."""
+    digest = hashlib.blake2b(repr(pixels.shape).encode(), digest_size=8)
+    digest.update(pixels.tobytes())
+    return int.from_bytes(digest.digest(), "little", signed=True)
 
 
-def check_images(paths: Sequence[Path], levels: Levels | None) -> None:
-    _for_each(paths, lambda path: open_image(path, 8, levels).size, "checking images")
+def digest_images(images: Tensor) -> list[int]:
+    """For uint8 [n, channels, height, width]. An RGB image gets the digest that its PNG file would."""
+    return [digest_pixels(image) for image in images.permute(0, 2, 3, 1).numpy()]
+
+
+def load_images(paths: Sequence[Path], size: int, levels: Levels | None = None) -> Loaded:
+    def load(path: Path) -> tuple[Tensor, int]:
+        image = open_image(path, 2 * size, levels)
+        return centre_crop(image, size), digest_pixels(np.asarray(image))
+
+    results = _for_each(paths, load, "loading images")
+    return Loaded(torch.stack([crop for crop, _ in results]), [digest for _, digest in results])
+
+
+def check_images(paths: Sequence[Path], draft: int, levels: Levels | None) -> list[int]:
+    """Decode every file, and return the digests."""
+    return _for_each(paths, lambda path: digest_pixels(np.asarray(open_image(path, draft, levels))), "checking images")
 
 
 def _for_each(paths: Sequence[Path], read: Callable[[Path], T], title: str) -> list[T]:

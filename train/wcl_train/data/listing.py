@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from wcl_train.data.entries import read_entries
 from wcl_train.data.locate import SUFFIXES, image_files
-from wcl_train.data.own_table import read_entries
 from wcl_train.data.splits import SPLIT_NAMES
 from wcl_train.errors import UserError
 

@@ -1,47 +1,29 @@
 """The user's own table: a row for each image, with its label and perhaps its attribute and its split."""
 
-import os
-import unicodedata
-from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter
 from pathlib import Path
 
 import torch
 
-from wcl_train.data.splits import SPLIT_NAMES, Data, Split
-from wcl_train.data.tables import Row, read_table
+from wcl_train.data.entries import Entry, read_entries
+from wcl_train.data.splits import Data, Split
+from wcl_train.data.table_split import check_given_split, make_split, warn_of_unknown_subjects
 from wcl_train.errors import UserError, some, warn
 from wcl_train.recipe import Recipe
-from wcl_train.support.seeding import derive_seed
-from wcl_train.support.text import composed
-
-SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One row. A column that the table lacks is empty."""
-
-    file: str  # as the table has it, with forward slashes
-    path: Path
-    line: int
-    label: str
-    attribute: str
-    split: str
-
-    @property
-    def group(self) -> str:
-        return f"{self.label} / {self.attribute}" if self.attribute else self.label
 
 
 def read_own_table(recipe: Recipe) -> Data:
     table = Path(recipe.data)
     if (recipe.target, recipe.attribute) != (Recipe.target, Recipe.attribute):
         raise UserError(f"target and attribute are for CelebA; in {table}, name the columns label and attribute")
-    entries = read_entries(table, labelled=True)
+    entries = read_entries(table, labelled=True, split_by=recipe.split_by)
+    if recipe.split_by:
+        warn_of_unknown_subjects(entries, recipe)
     given_split = bool(entries[0].split)
     if not given_split:
-        entries = _make_split(entries, recipe)
+        entries = make_split(entries, recipe)
+    elif recipe.split_by:
+        check_given_split(entries, recipe)
 
     classes = sorted({entry.label for entry in entries})
     attributes = sorted({entry.attribute for entry in entries})
@@ -69,7 +51,6 @@ def read_own_table(recipe: Recipe) -> Data:
     train, val, test = split("train"), split("val"), split("test")
     scored = "val" if len(val) and (recipe.test_split == "val" or not len(test)) else "test"
     _check_coverage(table, entries, scored)
-    columns = ("file", "label", "attribute", "split") if entries[0].attribute else ("file", "label", "split")
     return Data(
         classes,
         list(groups.values()),
@@ -77,53 +58,15 @@ def read_own_table(recipe: Recipe) -> Data:
         val if scored == "val" else test,
         val if len(val) else None,
         group_attributes=[attributes.index(attribute) for _, attribute in groups if attribute],
-        made_split=[] if given_split else [{name: getattr(entry, name) for name in columns} for entry in entries],
+        made_split=[] if given_split else [_as_row(entry, recipe.split_by) for entry in entries],
+        table=table,
     )
 
 
-def read_entries(table: Path, *, labelled: bool) -> list[Entry]:
-    """Sorted by file, so that sorting the table in a spreadsheet changes nothing."""
-    required = ("file", "label") if labelled else ("file",)
-    optional = [name for name in ("label", "attribute", "split") if name not in required]
-    entries = [_entry(row) for row in read_table(table, required, optional=optional)]
-    if missing := [f"line {entry.line}: {entry.file}" for entry in entries if not entry.path.is_file()]:
-        raise UserError(f"{table} lists files that are missing from {table.parent}:{some(missing)}")
-    first_line: dict[Path, int] = {}
-    for entry in entries:  # however each is spelled, and through links
-        if (line := first_line.setdefault(entry.path.resolve(), entry.line)) != entry.line:
-            raise UserError(f"{table}, line {entry.line}: {entry.file} is already on line {line}")
-    return sorted(entries, key=lambda entry: entry.file)
-
-
-def _entry(row: Row) -> Entry:
-    cells = {column: composed(row.text(column)) for column in row.cells}
-    for column, value in cells.items():
-        if value in SPREADSHEET_ERRORS:
-            raise UserError(f"{row.path}, line {row.line}: {column} is {value}, left by a formula that failed")
-    file = Path(os.path.normpath(cells["file"].replace("\\", "/"))).as_posix()
-    spellings = [file, row.text("file"), unicodedata.normalize("NFD", file)]
-    path = next((path for name in spellings if (path := row.path.parent / name).is_file()), row.path.parent / file)
-    split = cells.get("split", "")
-    if split and split.lower() not in SPLIT_NAMES:
-        raise UserError(f"{row.path}, line {row.line}: split is {split!r}, but must be train, val or test")
-    label, attribute = cells.get("label", ""), cells.get("attribute", "")
-    return Entry(file, path, row.line, label, attribute, SPLIT_NAMES.get(split.lower(), ""))
-
-
-def _make_split(entries: list[Entry], recipe: Recipe) -> list[Entry]:
-    """Split each group by itself. It gets one test image or more, and if it has another, one for training."""
-    groups = defaultdict(list)
-    for entry in entries:
-        groups[entry.group].append(entry)
-    split_of = {}
-    for members in groups.values():
-        members.sort(key=lambda entry: derive_seed(recipe.split_seed, "split", entry.file))
-        spare = len(members) - 1
-        test = max(1, min(spare, round(recipe.test_share * len(members))))
-        val = min(spare - test, round(recipe.val_share * len(members)))
-        for place, entry in enumerate(members):
-            split_of[entry.file] = "test" if place < test else "val" if place < test + val else "train"
-    return [replace(entry, split=split_of[entry.file]) for entry in entries]
+def _as_row(entry: Entry, split_by: str) -> dict[str, str]:
+    """The columns that were read, so that the same recipe reads the row again."""
+    cells = {"file": entry.file, "label": entry.label, "attribute": entry.attribute, "split": entry.split}
+    return {column: value for column, value in (cells | {split_by: entry.subject}).items() if value}
 
 
 def _check_coverage(table: Path, entries: list[Entry], scored: str) -> None:

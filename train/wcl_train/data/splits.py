@@ -18,6 +18,7 @@ class Split:
     groups: Tensor  # int64 [n]; the labels again where there is no attribute
     content: bytes = b""  # a digest of some of the images, wherever they lie and whatever they are called
     files: list[Path] = field(default_factory=list)  # where `images` came from, once they are decoded
+    digests: list[int] = field(default_factory=list)  # of each image's pixels; none if the files were not checked
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -45,6 +46,7 @@ class Data:
     unlabelled: Split | None = None  # replaces `train` for the contrastive methods
     group_attributes: list[int] = field(default_factory=list)  # each group's attribute value, if there is one
     made_split: list[dict[str, str]] = field(default_factory=list)  # a table's rows, with the split made for them
+    table: Path | None = None  # the user's own table, if the data came from one
 
     @property
     def labelled(self) -> bool:

@@ -1,5 +1,6 @@
 """What the user is told about the data before training on it or scoring on it."""
 
+from wcl_train.data.duplicates import warn_of_duplicates
 from wcl_train.data.splits import Data
 from wcl_train.errors import some, warn
 from wcl_train.recipe import Recipe
@@ -20,6 +21,7 @@ def report_data(recipe: Recipe, data: Data) -> None:
     sizes = zip(data.group_names, data.group_sizes(data.test), strict=True)
     if unscored := [name for name, size in sizes if not size]:
         warn(f"these groups have no test image, so the worst group is found without them:{some(unscored)}")
+    warn_of_duplicates(data)
 
 
 def _table_summary(recipe: Recipe, data: Data) -> str:
@@ -36,4 +38,8 @@ def _table_summary(recipe: Recipe, data: Data) -> str:
         text += (
             f"\nThe table has no split column. This split has the seed {recipe.split_seed}, and goes into split.csv."
         )
+    if recipe.split_by:
+        text += f"\nEach value of {recipe.split_by} is in one split only."
+    elif data.made_split:
+        text += "\nIf several images show one patient or product, keep them together with --split-by COLUMN."
     return text

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wcl_train.errors import UserError, warn
-from wcl_train.support.text import composed, read_text
+from wcl_train.support.text import composed, read_text, unguarded
 
 DELIMITERS = (",", ";", "\t", "|", " ")
 KEY_NAMES = ("", "file", "filename", "image", "imagename", "id", "name")  # what people call a key that had no name
@@ -60,7 +60,7 @@ def read_table(
     key's name. With `headless` the file may have no header at all, and then holds just `columns`, in order.
     """
     lines = read_text(path).split("\n")
-    names = [_plain(column) for column in columns]
+    names = [plain_name(column) for column in columns]
     header = _find_header(lines, names, unnamed_key)
     if header is None and headless:
         first = next((line for line in lines if line.strip(' ,;\t"')), "")
@@ -68,21 +68,21 @@ def read_table(
     if header is None:
         start = next((line.strip()[:600] for line in lines if re.search(r"[^\W\d]", line)), "")
         raise UserError(f"{path} has no header with the columns {', '.join(columns)}; it starts with {start!r}")
-    present = [column for column in (*columns, *optional) if _plain(column) in header.names]
-    if repeated := [column for column in present if header.names.count(_plain(column)) > 1]:
+    present = [column for column in (*columns, *optional) if plain_name(column) in header.names]
+    if repeated := [column for column in present if header.names.count(plain_name(column)) > 1]:
         raise UserError(f"{path} has more than one column named {repeated[0]}")
-    places = {column: header.names.index(_plain(column)) for column in present}
+    places = {column: header.names.index(plain_name(column)) for column in present}
     unread = [name for place, name in enumerate(header.names) if name and place not in places.values()]
     if unread and (absent := [column for column in optional if column not in present]):  # perhaps misspelt
         warn(f"{path} has no column named {' or '.join(absent)}, and these are not read: {', '.join(unread[:10])}")
 
     rows: dict[str, Row] = {}
     for number, cells in _split(path, lines, header):
-        if not any(cells) or [_plain(cell) for cell in cells[:2]] == header.names[:2]:  # tables joined end to end
+        if not any(cells) or [plain_name(cell) for cell in cells[:2]] == header.names[:2]:  # tables joined end to end
             continue
         if len(cells) <= max(places.values()) or any(cells[len(header.names) :]) or _short(cells, header):
             raise UserError(f"{path}, line {number}: expected {len(header.names)} values, found {len(cells)}")
-        row = Row(path, number, {column: cells[place] for column, place in places.items()})
+        row = Row(path, number, {column: unguarded(cells[place]) for column, place in places.items()})
         name = row.text(columns[0])
         if name in rows:
             raise UserError(f"{path}, line {number}: {name} is already on line {rows[name].line}")
@@ -117,8 +117,9 @@ def read_class_list(path: Path, folder: Path, classes: Sequence[str]) -> list[st
     return sorted({own for name in wanted if (own := own_name(name))})
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).lower()
+def plain_name(name: str) -> str:
+    """A column's name as headers are compared."""
+    return re.sub(r"[\s_-]", "", composed(unguarded(name))).lower()
 
 
 def _short(cells: list[str], header: Header) -> bool:
@@ -154,7 +155,7 @@ def _split(path: Path, lines: list[str], header: Header) -> Iterator[tuple[int, 
 def _find_header(lines: list[str], names: list[str], unnamed_key: bool) -> Header | None:
     for number, line in enumerate(lines[:HEADER_LINES], 1):
         for delimiter in DELIMITERS:
-            found = [_plain(cell) for cell in _cells(line[:10_000], delimiter)]
+            found = [plain_name(cell) for cell in _cells(line[:10_000], delimiter)]
             if set(names) <= set(found):
                 return Header(number, delimiter, found)
             if unnamed_key and set(names[1:]) <= set(found):

@@ -10,6 +10,7 @@ import torch
 import wcl_fast
 from wcl_fast.options import resolve_backend
 from wcl_train.data import Data, load_data
+from wcl_train.data.duplicates import warn_of_duplicates
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.demo import loss
 from wcl_train.demo.plots import Costs, plot_costs, plot_samples
@@ -53,6 +54,7 @@ def run_demo(recipe: Recipe, out: Path, world: World) -> None:
         raise UserError(f"the demo needs labels to score its run, and {recipe.data} has none; use wcl train")
     costs: Costs = {}
     if world.is_writer:
+        warn_of_duplicates(data)
         costs = _show_loss(recipe, world.device)
         print(f"\n2. Training with it, on {len(data.train):,} images\n", flush=True)
         if recipe.dataset == "digits":

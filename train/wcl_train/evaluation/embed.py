@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from wcl_train.data import Data, load_split
+from wcl_train.data.entries import image_folder
 from wcl_train.data.listing import list_images
 from wcl_train.data.splits import Split, by_class
 from wcl_train.errors import UserError
@@ -59,7 +60,7 @@ def _names(names: list[str]) -> np.ndarray:
 
 
 def _file_names(paths: list[Path], recipe: Recipe) -> list[str]:
-    """From the table's folder or the data folder, spelled so that they open."""
+    """From where the table's paths start, or from the data folder, spelled so that they open."""
     source = Path(recipe.data)
-    root = source.parent if source.is_file() else source
+    root = image_folder(source) if source.is_file() else source
     return [Path(os.path.relpath(path, root)).as_posix() for path in paths]

@@ -27,6 +27,7 @@ def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, p
             "or name another layout with --dataset"
         )
     run.check_data_for_analysis(data)
+    run.check_held_out(data)
     finished = run.is_finished()  # read first: the run may finish while the probes are fitted
     networks, step = run.networks(device)
     scores = probe_scores(networks["main"], recipe, data)

@@ -12,7 +12,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from wcl_train.support.storage import write_text
-from wcl_train.support.text import readable
+from wcl_train.support.text import guarded, readable
 
 # A name, a count, a published figure, nothing, or one measurement a seed.
 Entry = str | int | float | None | list[float]
@@ -73,7 +73,6 @@ def write_csv(path: Path, lines: Iterable[Sequence[object]]) -> None:
 
 
 def _spreadsheet_cell(cell: object) -> object:
-    """An apostrophe goes before text that a spreadsheet would run as a formula."""
     if isinstance(cell, str):
-        return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + readable(cell)
+        return guarded(readable(cell))
     return round(cell, 4) if isinstance(cell, float) else cell

@@ -10,6 +10,8 @@ from charset_normalizer import from_bytes
 from wcl_train.errors import UserError
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# What a spreadsheet runs as a formula. Any apostrophes before it count too, so that guarding can always be undone.
+FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
 def read_text(path: Path) -> str:
@@ -29,6 +31,16 @@ def read_text(path: Path) -> str:
 def composed(name: str) -> str:
     """One spelling for an accented letter. macOS often stores é as e and a separate accent."""
     return unicodedata.normalize("NFC", name)
+
+
+def guarded(text: str) -> str:
+    """With an apostrophe in front, if a spreadsheet would run the text as a formula."""
+    return f"'{text}" if FORMULA.match(text) else text
+
+
+def unguarded(cell: str) -> str:
+    """The text that `guarded` was given."""
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
 
 def readable(name: str) -> str:

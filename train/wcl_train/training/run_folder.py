@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,16 @@ import torch
 from filelock import FileLock, Timeout
 
 from wcl_train.data import Data
-from wcl_train.errors import UserError
+from wcl_train.data.duplicates import warn_of_earlier_training
+from wcl_train.data.entries import folder_note, image_folder, write_folder_note
+from wcl_train.errors import UserError, warn
 from wcl_train.recipe import KEYS, Recipe
 from wcl_train.support.storage import PARTIAL, read_json, read_tensors, write_json, write_tensors
 from wcl_train.support.tables import write_csv
+from wcl_train.support.text import guarded
 from wcl_train.training.models import Network, build_networks, restore
 
-FORMAT = 1  # of run.json, checkpoint.pt and results.json
+FORMAT = 1  # of run.json, checkpoint.pt, images.pt and results.json
 LOCK_SECONDS = 15  # a killed run's loader processes hold its lock until they notice
 FIXED_KEYS = [name for name, key in KEYS.items() if not key.metadata["free"]]
 
@@ -29,6 +32,7 @@ class RunFolder:
         self.encoder = path / "encoder.pt"  # written last, so it marks a finished run
         self.results = path / "results.json"
         self.split = path / "split.csv"
+        self.digests = path / "images.pt"  # of the image files that the run trained on
 
     @contextmanager
     def claim(self, recipe: Recipe, data: Data) -> Iterator[None]:
@@ -41,12 +45,12 @@ class RunFolder:
             raise UserError(f"another process is training in {self.path}") from None
         with lock:
             self.check(recipe)
-            if self._started():
-                self.check_data(data)
+            fingerprint = self.check_data(data) if self._started() else data.fingerprint()
             if not self.encoder.exists():
-                about_data = {"data": data.fingerprint(), "labelled": data.labelled}
+                about_data = {"data": fingerprint, "labelled": data.labelled}
                 write_json(self.manifest, {"format": FORMAT, "recipe": asdict(recipe), **about_data})
                 self.store_split(data)
+                self._store_digests(data)
             yield
 
     def check(self, recipe: Recipe) -> None:
@@ -63,24 +67,51 @@ class RunFolder:
                 "Choose another --out, or repeat its settings to continue it"
             )
 
-    def check_data(self, data: Data) -> None:
-        if self.read(self.manifest, "data")["data"] != data.fingerprint():
+    def check_data(self, data: Data) -> str:
+        """Refuse data that the run was not trained on. Returns the fingerprint that the run knows it by."""
+        fingerprint = self.read(self.manifest, "data")["data"]
+        if fingerprint not in (data.fingerprint(), _with_guarded_names(data).fingerprint()):
             raise UserError(
                 f"{self.path} was trained on other data: "
                 "the classes, the labels, the split, the training images or their white_level differ"
             )
+        return fingerprint
 
     def check_data_for_analysis(self, data: Data) -> None:
         """A run that had labels is analysed on its own data only. One that had none takes any."""
         if self._had_labels():
             self.check_data(data)
 
+    def check_held_out(self, data: Data) -> None:
+        """Warn if the run trained on the scored images, as one without labels easily has."""
+        if self.digests.exists() and data.test.digests:
+            warn_of_earlier_training(data, self._stored_digests())
+        elif not self._had_labels():
+            cause = "check_images is off" if self.digests.exists() else f"{self.path} has no record of its images"
+            warn(f"the encoder may have been trained on the scored images; that cannot be checked, because {cause}")
+
     def store_split(self, data: Data) -> None:
         """Keep the split that was made for a table without one."""
-        if data.made_split:
+        if data.table and data.table.resolve() == self.split.resolve():
+            return  # it was given back as the table
+        if data.table and data.made_split:
             write_csv(self.split, [list(data.made_split[0]), *(list(row.values()) for row in data.made_split)])
-        elif not (self._started() and self._had_labels()):
-            self.split.unlink(missing_ok=True)  # it was made for other data
+            write_folder_note(self.split, image_folder(data.table))
+        elif not (self._started() and self._had_labels()):  # it was made for other data
+            self.split.unlink(missing_ok=True)
+            folder_note(self.split).unlink(missing_ok=True)
+
+    def _store_digests(self, data: Data) -> None:
+        """The fingerprint samples the files, so a resumed run may have others beside those that it began with."""
+        if not self._started():
+            self.digests.unlink(missing_ok=True)
+        if data.train.files and data.train.digests:
+            earlier = self._stored_digests() if self.digests.exists() else set()
+            digests = torch.tensor(sorted(earlier.union(data.train.digests)))
+            write_tensors(self.digests, {"format": FORMAT, "digests": digests})
+
+    def _stored_digests(self) -> set[int]:
+        return set(self.read(self.digests, "digests")["digests"].tolist())
 
     def _had_labels(self) -> bool:
         return self.read(self.manifest).get("labelled", True)  # the first release needed labels, and has no such entry
@@ -151,6 +182,12 @@ class RunFolder:
         if absent := [entry for entry in entries if entry not in content]:
             raise UserError(f"{path} is damaged: it has no {absent[0]!r}")
         return content
+
+
+def _with_guarded_names(data: Data) -> Data:
+    """The data as the second release read it from a split.csv, whose apostrophes it took as part of the names."""
+    groups = [" / ".join(map(guarded, name.split(" / "))) for name in data.group_names]
+    return replace(data, class_names=[guarded(name) for name in data.class_names], group_names=groups)
 
 
 def _changes(before: Recipe, now: Recipe) -> str:
