@@ -1,4 +1,4 @@
-"""The first release's flags and run folders keep working."""
+"""The first release's flags and both releases' run folders keep working."""
 
 import json
 import tarfile
@@ -14,6 +14,9 @@ from wcl_train.training.run_folder import RunFolder
 
 FLAGS = json.loads((Path(__file__).parents[1] / "data/released_api.json").read_text())["commands"]
 POSITIONAL = {"demo": [], "train": ["digits"], "evaluate": ["run"], "experiment": ["methods"], "throughput": ["digits"]}
+SMALL_MODEL = ["--model", "mlp", "--image-size", 4, "--head-hidden", 0, "--embedding-dim", 8]
+SECOND_RELEASE = [*SMALL_MODEL, "--batch-size", 24, "--epochs", 3, "--log-every", 2]
+SIMCLR = ["--method", "simclr", "--optimizer", "sgd"]
 
 
 @pytest.fixture
@@ -65,3 +68,55 @@ def test_the_stopped_run_goes_on_like_a_new_one(released, wcl):
     assert losses[0][:3] == pytest.approx(losses[1], rel=1e-4)  # it kept its weights and its optimiser's state
     assert torch.load(run / "encoder.pt").keys() == torch.load(released / "finished/encoder.pt").keys()
     assert "not finished" not in wcl("evaluate", run)
+
+
+@pytest.fixture
+def second(tmp_path):
+    """Runs of release 29e48d5 on the 72 files in `images`, each with the flags `SECOND_RELEASE`.
+
+    `finished` is scored, and the others were stopped at step 2. `guarded` was trained on `images/guarded.csv`, which is
+    the split of `finished` with the classes '+1 and '-1, as that release wrote and then misread +1 and -1.
+    """
+    with tarfile.open(Path(__file__).parent / "data/run-folders-v2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_a_finished_table_run_keeps_its_split_and_its_scores(second, wcl):
+    run, data = second / "finished", ["--data", second / "images/labels.csv"]
+    files = {path: path.read_bytes() for path in run.iterdir()}
+    assert "already finished" in wcl("train", "table", *data, *SECOND_RELEASE, *SIMCLR, "--out", run)
+    assert {path: path.read_bytes() for path in files} == files
+
+    wcl("evaluate", run, *data)
+    before, now = json.loads(files[run / "results.json"]), json.loads((run / "results.json").read_text())
+    assert (now["settings"], now["groups"]) == (before["settings"], before["groups"])
+    assert (run / "split.csv").read_bytes() == files[run / "split.csv"]
+    assert "average accuracy" in wcl("evaluate", run, "--data", run / "split.csv")
+
+
+def test_a_stopped_table_run_goes_on_with_its_split(second, wcl):
+    run, new = second / "stopped", second / "new"
+    split = (run / "split.csv").read_bytes()
+    command = ["train", "table", "--data", second / "images/labels.csv", *SECOND_RELEASE, "--split-seed", 7]
+    assert "from step 2 of 6" in wcl(*command, "--out", run)
+    wcl(*command, "--out", new)
+    losses = [[record["loss"] for record in read_metrics(folder)] for folder in (run, new)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert "not finished" not in wcl("evaluate", run)
+    assert (run / "split.csv").read_bytes() == split
+
+
+def test_a_run_without_labels_is_scored_with_a_caveat_and_goes_on(second, wcl):
+    run, table = second / "unlabelled", second / "images/labels.csv"
+    assert "these scores are for step 2" in wcl("evaluate", run, "--data", table)
+    assert "has no record of its images" in wcl.warnings[0]
+    assert (run / "split.csv").read_bytes() == (second / "finished/split.csv").read_bytes()
+    assert "from step 2 of 9" in wcl("train", "folder", "--data", table.parent, *SECOND_RELEASE, *SIMCLR, "--out", run)
+
+
+def test_a_run_whose_class_names_kept_their_apostrophes_goes_on(second, wcl):
+    run, table = second / "guarded", second / "images/guarded.csv"
+    assert "from step 2 of 6" in wcl("train", "table", "--data", table, *SECOND_RELEASE, *SIMCLR, "--out", run)
+    wcl("evaluate", run)
+    assert "+1 / blue" in json.loads((run / "results.json").read_text())["groups"]
