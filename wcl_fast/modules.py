@@ -86,12 +86,14 @@ class NTXentLoss(Loss):
     """`nt_xent_loss` as a module, or with a memory bank MoCo's loss. It takes the arguments of lightly's class.
 
     With a bank, the anchors are the B rows of `z1`, their positives are those of `z2`, and only the bank's rows are
-    negatives. `z2` then joins the bank, if `z1` gets a gradient. Of the per-sample keywords, only `mask` applies.
+    negatives. The finite rows of `z2` then join the bank, if `z1` gets a gradient. Of the per-sample keywords, only
+    `mask` applies.
 
     Args:
         temperature: t, a number or a tensor with one element, which may be learnt.
         memory_bank_size: 0 for no bank, (K, D) for K rows of width D, or K to take the first batch's width.
         gather_distributed: Draw the negatives from every rank, or fill the bank from every rank.
+        persistent_bank: Put the bank and its position into the state dict, so that a resumed run goes on with them.
         pair_weight: A function that gives each negative's exponential a weight: see `wcl_fast.op`.
         **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
 
@@ -110,12 +112,13 @@ class NTXentLoss(Loss):
         memory_bank_size: BankSize = 0,
         gather_distributed: bool = False,
         *,
+        persistent_bank: bool = False,
         pair_weight: PairWeight = None,
         **common: Any,
     ) -> None:
         common["gather_distributed"] = gather_distributed
         super().__init__(cast(Common, common), temperature=temperature, pair_weight=pair_weight)
-        self.memory_bank = bank_of(memory_bank_size)
+        self.memory_bank = bank_of(memory_bank_size, persistent=persistent_bank)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

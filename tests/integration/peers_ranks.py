@@ -5,6 +5,7 @@ import os
 import sys
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -61,6 +62,40 @@ def moco_with_uneven_ranks_and_padding():
         _, *whole = value_and_gradients(lambda a, b: theirs(a[mask], b[mask]), (z1, z2))
         assert_near([x / 2 for x in found], own_rows(whole, first_rank_rows))
         assert_near([ours.memory_bank.bank], [theirs.memory_bank.bank])
+
+
+def moco_with_bad_input_on_one_rank():
+    """Both ranks raise, neither bank changes, and the next step finds the ranks in step."""
+    z1, z2 = torch.randn(2, 4, 8, requires_grad=True)
+    bad_calls = {
+        "on rank 1: z1 must have the memory bank's width": ((z1[:, :6], z2[:, :6]), {}),
+        "on rank 1: z1 and z2 must have the same number of rows": ((z1, z2[:3]), {}),
+        "on rank 1: z1 must be a torch.Tensor": ((None, z2), {}),
+        "on rank 1: mask must have dtype torch.bool": ((z1, z2), {"mask": torch.ones(4)}),
+        "on rank 1: ids cannot be used with a memory bank": ((z1, z2), {"ids": torch.arange(4)}),
+        "on rank 1: labels cannot be used with a memory bank": ((z1, z2), {"labels": torch.arange(4)}),
+        "z1 must require a gradient on every rank or on none": ((z1.detach(), z2), {}),
+    }
+    criterion = wcl_fast.NTXentLoss(0.2, (14, 8), True)
+    for message, bad_call in bad_calls.items():
+        views, keywords = bad_call if dist.get_rank() else ((z1, z2), {})
+        with pytest.raises((TypeError, ValueError), match=message):
+            criterion(*views, **keywords)
+    criterion(z1, z2)
+    assert criterion.memory_bank.bank_ptr == 8
+
+    criterion, width = wcl_fast.NTXentLoss(0.2, 14, True), 8 - dist.get_rank()
+    with pytest.raises(ValueError, match="z1 must have the same width on every rank"):
+        criterion(z1[:, :width], z2[:, :width])
+    assert criterion.memory_bank.size == (14,)
+
+
+def moco_with_an_overflow_on_one_rank():
+    criterion, (z1, z2) = wcl_fast.NTXentLoss(0.2, (14, 8), True), torch.randn(2, 7, 8)
+    z2[2, 0] = torch.inf
+    criterion(*own_rows((z1.requires_grad_(), z2), 4))
+    assert criterion.memory_bank.bank_ptr == 6
+    assert_near([criterion.memory_bank.bank[:6]], [F.normalize(z2[torch.arange(7) != 2])])
 
 
 def simclr():
@@ -122,6 +157,8 @@ SCENARIOS = {
     "lightly, MoCo, a bank for each rank": partial(moco, gather=False, broadcast_buffers=False),
     "lightly, MoCo, no width": moco_without_a_width,
     "lightly, MoCo, uneven ranks": moco_with_uneven_ranks_and_padding,
+    "MoCo, bad input on one rank": moco_with_bad_input_on_one_rank,
+    "MoCo, an overflow on one rank": moco_with_an_overflow_on_one_rank,
     "lightly, SimCLR": simclr,
     "open_clip, default flags": partial(open_clip, "ClipLoss", {}, 2),
     "open_clip, gather_with_grad": partial(open_clip, "ClipLoss", {"gather_with_grad": True}, 1),
