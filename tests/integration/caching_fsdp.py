@@ -15,6 +15,7 @@ from tests.integration.caching_models import (
     gradients,
     make_views,
     plain_nt_xent,
+    relative_error,
     with_twin,
 )
 from tests.integration.caching_steps import STEPS, LossInForward, gathered_clip_loss, gathered_loss, own, whole_batch
@@ -99,7 +100,33 @@ def fsdp_frees_each_layer_in_the_replay():
     assert gathered and not any(gathered[:7])  # six in the first run. Later ones include FSDP's backward prefetch
 
 
+def half_precision_sums(version):
+    """Each rank adds 300 ones, which a sum in bfloat16 stops counting at 256. The first step does not reduce."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def step():
+        cached_loss(torch.sum, [(model, torch.ones(300, 2, dtype=torch.bfloat16))], micro_batch=1).backward()
+
+    model = nn.Linear(2, 2).bfloat16()
+    if version == "fully_shard":
+        shard(model)
+        model.set_requires_gradient_sync(False)
+        model.set_is_last_backward(False)
+        step()
+        model.set_requires_gradient_sync(True)
+    else:
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=version == "original")
+        with model.no_sync():
+            step()
+    step()
+    found = [p.grad.to_local() if version == "fully_shard" else p.grad for p in model.parameters() if p.numel()]
+    assert relative_error(found, [torch.full(gradient.shape, 600) for gradient in found]) < 2**-7
+
+
 SCENARIOS = {
+    "FSDP, bfloat16": partial(half_precision_sums, "fully_shard"),
+    "FullyShardedDataParallel, bfloat16": partial(half_precision_sums, "flat"),
+    "FullyShardedDataParallel, bfloat16, original parameters": partial(half_precision_sums, "original"),
     "FSDP, beside an ordinary forward pass": fsdp_beside_an_ordinary_forward_pass,
     "FSDP, uneven ranks": partial(fsdp, 9),
     "FSDP, a rank with no rows": partial(fsdp, 11),

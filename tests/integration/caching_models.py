@@ -1,12 +1,31 @@
 """Small float64 encoders for the gradient-caching tests, and the uncached steps that they are compared with."""
 
 import copy
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wcl_fast
+
+
+class Precision(NamedTuple):
+    weights: torch.dtype
+    autocast_to: torch.dtype | None = None
+
+    def autocast(self):
+        return torch.autocast("cpu", self.autocast_to, enabled=self.autocast_to is not None)
+
+
+PRECISIONS = {
+    "float32": Precision(torch.float32),
+    "bfloat16 autocast": Precision(torch.float32, torch.bfloat16),
+    "float16 autocast": Precision(torch.float32, torch.float16),
+    "bfloat16 weights": Precision(torch.bfloat16),
+    "float16 weights": Precision(torch.float16),
+}
 
 
 def encoder(*middle):
@@ -25,6 +44,12 @@ def in_chunks(module, inputs, count=3):
 
 def gradients(module):
     return {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+def relative_error(found, exact):
+    """Of two sequences of tensors, each taken as one vector."""
+    found, exact = (torch.cat([x.to_dense().flatten().double() for x in tensors]) for tensors in (found, exact))
+    return float((found - exact).norm() / exact.norm())
 
 
 def assert_same_gradients(found, expected, **tolerances):
@@ -52,6 +77,16 @@ class Apply(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(*args, **kwargs)
+
+
+def hidden_noise(size, only_rows=None):
+    generator = np.random.default_rng(0)
+
+    def noisy(x):
+        noise = torch.from_numpy(generator.standard_normal(x.shape)).to(x.dtype)
+        return x * (1 + size * noise) if only_rows in (None, len(x)) else x
+
+    return Apply(noisy)
 
 
 class TwoTowers(nn.Module):

@@ -54,6 +54,14 @@ def reduces_once(split, wrap=lambda parallel: parallel):
         assert_same_gradients(model, plain)
 
 
+def half_precision_sums(options):
+    """Each rank adds 300 ones, which a sum in bfloat16 stops counting at 256."""
+    parallel = DistributedDataParallel(nn.Linear(2, 2).bfloat16(), **options)
+    for step in (1, 2):
+        cached_backward(torch.sum, [(parallel, torch.ones(300, 2, dtype=torch.bfloat16))], micro_batch=1)
+        assert (parallel.module.weight.grad == 300 * step).all()
+
+
 def a_scale_that_only_the_loss_uses(options):
     def step(parallel, views):
         scale = parallel.module.log_scale.exp()  # made before the call, so autograd reaches it after the replay
@@ -296,6 +304,7 @@ SCENARIOS = {
     "DDP, a weight in a list": partial(an_encoder, WeightInAList),
     "DDP, bucket views": partial(accumulation, {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4}),
     "DDP, an unused layer that it does not look for": an_unused_layer_gets_zeros,
+    "DDP, bfloat16": partial(half_precision_sums, {"gradient_as_bucket_view": True}),
     "DDP, a teacher": a_wrapped_teacher_gets_no_gradient,
     "DDP, buffers": buffers_that_differ_between_ranks,
     "DDP, join": a_rank_that_joins_early,

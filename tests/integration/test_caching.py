@@ -10,6 +10,7 @@ from torch import nn
 
 import wcl_fast
 from tests.integration.caching_models import (
+    PRECISIONS,
     Apply,
     TwoTowers,
     assert_same_gradients,
@@ -143,6 +144,64 @@ def test_one_number_that_depends_on_the_inputs_is_refused_if_the_loss_uses_it(vi
         cached_backward(lambda z, mean: squares(z) + mean, [(cached, views[0])], micro_batch=4)
     cached_backward(lambda z, mean: squares(z), [(cached, views[0])], micro_batch=4)
     squares(plain(views[0])[0]).backward()
+    assert_same_gradients(cached, plain)
+
+
+class Routed(nn.Module):
+    """Also returns a mixture of experts' balancing loss, which is close to 1 for any batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.router = encoder(), nn.Linear(6, 2)
+        nn.init.normal_(self.router.weight, std=1e-4)
+
+    def forward(self, x):
+        return self.net(x), 2 * self.router(x).softmax(1).mean(0).square().sum()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_statistic_of_the_batch_is_refused_even_if_it_rounds_to_one_value(precision, views):
+    setting = PRECISIONS[precision]
+    model = Routed().to(setting.weights)
+    with pytest.raises(RuntimeError, match=r"output\[1\] .* one number .* a value for each row"), setting.autocast():
+        cached_backward(lambda z, balance: balance, [(model, views[0].to(setting.weights))], micro_batch=4)
+    assert model.router.weight.grad is None
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("statistic", ["a count", "detached in the encoder", "read by the loss"])
+def test_a_statistic_of_the_batch_is_refused_even_without_a_gradient(statistic, grad_mode, views):
+    def outputs(z):
+        return z, {"a count": (z > 0).sum(), "detached in the encoder": z.detach().std()}.get(statistic, z.std())
+
+    model = nn.Sequential(encoder(), Apply(outputs))
+    with pytest.raises(RuntimeError, match=r"output\[1\] .* one number"), grad_mode():
+        cached_loss(lambda z, number: squares(z) / number.item(), [(model, views[0])], micro_batch=4)
+
+
+@pytest.mark.parametrize("micro_batch", [4, 11])
+def test_the_loss_may_edit_what_it_gets(micro_batch, views):
+    def objective(image, text, scale):
+        image /= 3
+        text[:, 0] = 1
+        return wcl_fast.clip_loss(image.relu_(), text, scale.clamp_(max=100))
+
+    cached, plain = with_twin(TwoTowers())
+    cached_backward(objective, [(cached, views)], micro_batch=micro_batch)
+    objective(*(output.clone() for output in plain(*views))).backward()
+    assert_same_gradients(cached, plain)
+
+
+def test_an_encoder_may_edit_lists_inside_its_inputs():
+    def last_tokens(texts):
+        return torch.tensor([text["tokens"].pop() for text in texts])
+
+    def texts():
+        return [{"tokens": [n, 10 - n]} for n in range(11)]
+
+    cached, plain = with_twin(nn.Sequential(Apply(last_tokens), nn.Embedding(11, 4)))
+    cached_backward(squares, [(cached, (texts(),))], micro_batch=4)
+    squares(plain(texts())).backward()
     assert_same_gradients(cached, plain)
 
 

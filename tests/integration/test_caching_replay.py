@@ -10,11 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import wcl_fast
 from tests.integration.caching_models import (
+    PRECISIONS,
     Apply,
     assert_same_gradients,
     cached_nt_xent,
     encoder,
     gradients,
+    hidden_noise,
     make_views,
     plain_nt_xent,
     with_twin,
@@ -27,12 +29,25 @@ def views():
 
 
 class OwnGenerator(nn.Module):
-    def __init__(self):
+    def __init__(self, generator):
         super().__init__()
-        self.generator = torch.Generator().manual_seed(3)
+        self.generator = generator
 
     def forward(self, x):
-        return x * torch.rand(x.shape, generator=self.generator)
+        if isinstance(self.generator, torch.Generator):
+            return x * torch.rand(x.shape, generator=self.generator)
+        return x * self.generator.random()
+
+
+class LazyBranches(nn.Module):
+    """The second layer first runs in the last micro-batch, and the third never does."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.LazyLinear(16) for _ in range(3))
+
+    def forward(self, x):
+        return self.layers[len(x) == 3](x)
 
 
 class GrowingBuffer(nn.Module):
@@ -61,7 +76,13 @@ REPRODUCIBLE = {
     "edits its input": lambda: nn.Sequential(Apply(lambda x: x.mul_(2).add_(1)), encoder()),
     "Python's generator": lambda: encoder(Apply(lambda x: x * random.random())),
     "NumPy's generator": lambda: encoder(Apply(lambda x: x * torch.from_numpy(np.random.rand(*x.shape)))),
-    "its own torch.Generator": lambda: encoder(OwnGenerator()),
+    "its own torch.Generator": lambda: encoder(OwnGenerator(torch.Generator().manual_seed(3))),
+    "its own random.Random": lambda: encoder(OwnGenerator(random.Random(3))),
+    "its own NumPy Generator": lambda: encoder(OwnGenerator(np.random.default_rng(3))),
+    "its own NumPy RandomState": lambda: encoder(OwnGenerator(np.random.RandomState(3))),
+    "lazy layers between dropouts": lambda: encoder(
+        nn.Dropout(0.2), nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.Dropout(0.2)
+    ),
     "a buffer that grows": lambda: encoder(GrowingBuffer()),
     "a buffer that starts as None": lambda: encoder(FirstMean()),
     "reads the grad mode": lambda: encoder(Apply(lambda x: x * (1 + torch.is_grad_enabled()))),
@@ -82,6 +103,16 @@ def test_the_right_gradient_and_the_same_state_afterwards(kind):
         return wcl_fast.nt_xent_loss(*(torch.cat([model(x.clone()) for x in view.tensor_split(3)]) for view in views))
 
     torch.testing.assert_close(two_steps(cached_nt_xent), two_steps(uncached))
+
+
+def test_lazy_layers_that_start_late_or_never(views):
+    def step(loss_of):
+        torch.manual_seed(1)
+        model = encoder(LazyBranches(), nn.Dropout(0.2))
+        loss_of(model, views).backward()
+        return gradients(model)
+
+    torch.testing.assert_close(step(cached_nt_xent), step(plain_nt_xent))
 
 
 def test_a_generator_that_is_reseeded_whenever_torchs_state_is_set(views, monkeypatch):
@@ -107,16 +138,6 @@ def test_a_generator_that_is_reseeded_whenever_torchs_state_is_set(views, monkey
     plain[1].function = lambda x: x * next(first_run)
     plain_nt_xent(plain, views).backward()
     assert_same_gradients(cached, plain)
-
-
-def hidden_noise(size, only_rows=None):
-    generator = np.random.default_rng(0)
-
-    def noisy(x):
-        noise = torch.from_numpy(generator.standard_normal(x.shape)).to(x.dtype)
-        return x * (1 + size * noise) if only_rows in (None, len(x)) else x
-
-    return Apply(noisy)
 
 
 def counting():
@@ -153,10 +174,32 @@ def test_half_precision_allows_rounding_but_not_another_mask(views):
     rounding, masking = encoder(hidden_noise(2**-8)).float(), encoder(hidden_noise(0.3)).float()
     with torch.autocast("cpu", torch.bfloat16):
         losses = cached_nt_xent(rounding, views), cached_nt_xent(masking, views)
-    losses[0].backward()
+    with pytest.warns(UserWarning, match=r"replay of output of passes\[\d\] .* differs slightly"):
+        losses[0].backward()
     assert rounding[0].weight.grad.any()
     with pytest.raises(RuntimeError, match="did not reproduce"):
         losses[1].backward()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("cover", ["a shared mean", "a long row", "columns that the loss ignores"])
+def test_something_large_does_not_hide_a_drift(cover, precision, views):
+    def cover_up(z, clean):
+        if cover == "a shared mean":
+            return z + 10
+        if cover == "a long row":
+            return torch.cat([1000 * clean[:1], z[1:]])
+        return torch.cat([z, 1000 * clean], 1)
+
+    def objective(z1, z2):
+        return wcl_fast.nt_xent_loss(z1[:, :4], z2[:, :4])
+
+    noise, setting = hidden_noise(0.5), PRECISIONS[precision]
+    model = nn.Sequential(encoder(), Apply(lambda z: cover_up(noise(z), z))).to(setting.weights)
+    with setting.autocast():
+        loss = wcl_fast.cached_loss(objective, [(model, view.to(setting.weights)) for view in views], micro_batch=4)
+    with pytest.raises(RuntimeError, match=r"did not reproduce .* times as much as rounding explains"):
+        loss.backward()
 
 
 def test_an_encoder_that_remembers_its_results_is_refused(views):

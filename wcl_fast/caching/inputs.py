@@ -82,12 +82,21 @@ def call(encoder: Callable[..., Any], inputs: Inputs, stand_ins: Mapping[Tensor,
     def fresh(value: Any) -> Any:
         if isinstance(value, Tensor):
             return stand_ins.get(value, value).clone()
-        return copy.copy(value) if _has_entries(value) else value
+        return _copy_entries(value)
 
     copies = _map_arguments(fresh, inputs)
     if isinstance(copies, Tensor):
         return encoder(copies)
     return encoder(**copies) if isinstance(copies, Mapping) else encoder(*copies)
+
+
+def _copy_entries(value: Any) -> Any:
+    """Copy lists, dicts and arrays at any depth, such as a list of lists of tokens. Other objects are shared."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_entries, value))
+    if type(value) is dict:
+        return {key: _copy_entries(each) for key, each in value.items()}
+    return copy.copy(value) if _has_entries(value) else value
 
 
 def _has_entries(value: Any) -> bool:

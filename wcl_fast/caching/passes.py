@@ -1,15 +1,16 @@
-"""One encoder on one batch: its first run, and its replay."""
+"""One encoder on one batch: its micro-batches, and their first run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from wcl_fast.caching import inputs, outputs, sharding
-from wcl_fast.caching.drift import Drift
+from wcl_fast.caching import inputs, outputs, scalars, sharding
 from wcl_fast.caching.inputs import Inputs, MicroBatch
+from wcl_fast.caching.lazy import LazyLayers
 from wcl_fast.caching.outputs import Outputs
 from wcl_fast.caching.state import Autocast, State
 
@@ -45,12 +46,17 @@ class Pass:
             raise ValueError(f"micro_batch is {micro_batch}, but {self.name} has a MicroBatch of {largest} rows")
         return list(batch)
 
-    def _run(self, micro_batch: MicroBatch, stand_ins: Mapping[Tensor, Tensor]) -> Outputs:
+    def run(self, micro_batch: MicroBatch, stand_ins: Mapping[Tensor, Tensor]) -> Outputs:
         return Outputs.of(inputs.call(self.encoder, micro_batch.inputs, stand_ins), self.name)
 
-    def record_start(self, devices: set[torch.device]) -> None:
+    @contextmanager
+    def recording(self, devices: set[torch.device]) -> Iterator[None]:
+        """Keep what the replay needs to repeat a first run that is made in here."""
         self.start = State(self.modules, devices)
         self.start.random.restore()  # setting the state reseeds cuDNN's RNN dropout, so both runs must set it
+        self.lazy_layers = LazyLayers(self.modules, devices)
+        with self.lazy_layers.recording():
+            yield
 
     def embed(self) -> list[Tensor]:
         """The first run. Returns the whole batch's output tensors, without a graph.
@@ -65,81 +71,30 @@ class Pass:
         self.had_graphs = [run.have_graphs for run in runs]  # for each micro-batch, for each output
         rows = [micro_batch.rows for micro_batch in self.micro_batches]
         self.has_rows, self.ambiguous_outputs, wholes = [], [], []
-        for name, *parts in zip(self.layout.names, *(run.tensors for run in runs), strict=True):
+        self.varying_scalars: set[int] = set()
+        for index, name in enumerate(self.layout.names):
+            parts = [run.tensors[index] for run in runs]
             self.has_rows.append(outputs.has_rows(name, parts, rows))
             if len(parts) > 1 and set(rows) == {1} and parts[0].shape == (1,):
                 self.ambiguous_outputs.append(name)
             with self.autocast.suspended():
                 wholes.append(outputs.concatenate(name, parts) if self.has_rows[-1] else parts[0])
+                if not self.has_rows[-1] and scalars.varies(parts):
+                    self.varying_scalars.add(index)
         return wholes
 
     def _embed_one(self, micro_batch: MicroBatch) -> Outputs:
-        run = self._run(micro_batch, {})
+        run = self.run(micro_batch, {})
         # The copy lets go of whatever an output is a view of, such as all tokens behind a class token.
         return replace(run, tensors=[tensor.detach().clone() for tensor in run.tensors])
 
-    def replay(
-        self, wholes: Sequence[Tensor], gradients: Sequence[Tensor | None], stand_ins: Mapping[Tensor, Tensor]
-    ) -> list[Drift]:
-        """Send the gradients of the whole batch's outputs through the encoder. Returns how far each has drifted."""
-        trained = [any(flags) for flags in zip(*self.had_graphs, strict=True)]
-        wanted = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
-        if not any(trained[index] for index in wanted):
-            return []
-        drifts = {
-            index: Drift(
-                self.layout.names[index], wholes[index], has_rows=self.has_rows[index], autocast=self.autocast.enabled
-            )
-            for index in wanted
-            if trained[index] or not self.has_rows[index]  # a frozen teacher's rows may differ: no gradient uses them
-        }
-        self.start.restore()
-        start = 0
-        for number, micro_batch in enumerate(self.micro_batches):
-            rows = slice(start, start + micro_batch.rows)
-            # An output without rows is the same in every micro-batch, so the first takes its whole gradient.
-            shares = {
-                index: gradient[rows] if self.has_rows[index] else gradient
-                for index, gradient in wanted.items()
-                if self.had_graphs[number][index] and (self.has_rows[index] or number == 0)
-            }
-            self._replay_one(micro_batch, rows, shares, drifts, stand_ins)
-            start = rows.stop
-        return list(drifts.values())
-
-    def _replay_one(
-        self,
-        micro_batch: MicroBatch,
-        rows: slice,
-        shares: dict[int, Tensor],
-        drifts: dict[int, Drift],
-        stand_ins: Mapping[Tensor, Tensor],
-    ) -> None:
-        with torch.enable_grad(), self.autocast.resumed():
-            run = self._run(micro_batch, stand_ins)
-        self.layout.check_matches(run)
-        for index, drift in drifts.items():
-            drift.add(run.tensors[index], rows)
-        for index in shares:
-            if not run.have_graphs[index]:
-                raise RuntimeError(
-                    f"{run.names[index]} had a graph in the first run, and has none in the replay. "
-                    "An encoder must compute its result each time, and not remember it"
-                )
-        if shares:
-            self._backward([run.tensors[index] for index in shares], list(shares.values()))
-
-    def _backward(self, roots: list[Tensor], gradients: list[Tensor]) -> None:
-        try:
-            with self.autocast.suspended():
-                torch.autograd.backward(roots, gradients)
-        except RuntimeError as error:
-            if "a second time" in str(error):
-                error.add_note(
-                    f"{self.name} uses one tensor with a graph in several micro-batches. "
-                    "Compute it in each forward pass, or give it to the encoder as an input"
-                )
-            raise
+    def arguments(self, wholes: Sequence[Tensor]) -> list[Any]:
+        """What `loss_fn` gets for this pass."""
+        usable = [
+            scalars.Unusable.named(name) if index in self.varying_scalars else whole
+            for index, (name, whole) in enumerate(zip(self.layout.names, wholes, strict=True))
+        ]
+        return self.layout.arguments(usable)
 
     def input_tensors(self) -> list[Tensor]:
         return [tensor for micro_batch in self.micro_batches for tensor in inputs.tensors(micro_batch.inputs)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 
 class Counts(NamedTuple):
@@ -17,6 +17,15 @@ class Counts(NamedTuple):
 def is_sharded(module: nn.Module) -> bool:
     """Both versions of FSDP set this mark on every module that they manage. Importing their classes is slow."""
     return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def gradient_holders(modules: list[Any]) -> list[Tensor]:
+    """The tensors in whose `grad` FSDP accumulates. A module shows only some of them at a time."""
+    holders = [module._flat_param for module in modules if _is_fsdp1(module)]
+    for shard in (shard for module in modules for shard in _parameter_groups(module)):
+        for parameter in shard.fsdp_params:
+            holders += [parameter.sharded_param, getattr(parameter, "_unsharded_param", None)]
+    return [holder for holder in holders if holder is not None]
 
 
 def exchange_counts(modules: list[nn.Module], devices: set[torch.device], count: int) -> Counts:
@@ -84,6 +93,16 @@ def resharding(modules: list[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for module in filter(_is_fsdp2, modules):
             stack.enter_context(module.register_forward_hook(reshard, prepend=True))
+        yield
+
+
+@contextmanager
+def finishing_reductions(modules: list[Any]) -> Iterator[None]:
+    """Have each backward pass wait for its reductions, as by default, so that its gradients can be read after it."""
+    with ExitStack() as stack:
+        for module in filter(_is_fsdp2, modules):
+            stack.callback(module.set_is_last_backward, module._get_fsdp_state()._state_ctx.is_last_backward)
+            module.set_is_last_backward(True)
         yield
 
 

@@ -10,9 +10,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from wcl_fast.caching.sharding import is_sharded
+from wcl_fast.caching.sums import HALF_PRECISION
 
 
 class Slot(NamedTuple):
@@ -30,17 +33,31 @@ def slots(modules: Iterable[nn.Module]) -> list[Slot]:
         for module in modules
         if not is_sharded(module)
         for name, parameter in module._parameters.items()
-        if parameter is not None
+        if parameter is not None and not is_lazy(parameter)
     ]
 
 
 def stand_in(tensor: Tensor, *, requires_grad: bool) -> Tensor:
-    if type(tensor) is not nn.Parameter:
-        return tensor.detach().requires_grad_(requires_grad)
-    twin = nn.Parameter(tensor.data, requires_grad)
-    twin.grad_dtype = tensor.grad_dtype
-    vars(twin).update(vars(tensor))
+    """Its gradient is at least float32. A sum in half precision would lose a little with every micro-batch."""
+    twin: Tensor
+    if type(tensor) is nn.Parameter:
+        twin = nn.Parameter(tensor.data, requires_grad)
+        vars(twin).update(vars(tensor))
+    else:
+        twin = tensor.detach().requires_grad_(requires_grad)
+    dtype = _gradient_dtype(tensor)
+    twin.grad_dtype = torch.float32 if dtype in HALF_PRECISION else dtype
     return twin
+
+
+def take_gradient(twin: Tensor, source: Tensor) -> Tensor | None:
+    """The sum, rounded once. The stand-in lets go of it, so that autograd takes it over without a copy."""
+    gradient, twin.grad = twin.grad, None
+    return None if gradient is None else gradient.to(_gradient_dtype(source))
+
+
+def _gradient_dtype(tensor: Tensor) -> torch.dtype:
+    return (tensor.grad_dtype if tensor.is_leaf else None) or tensor.dtype
 
 
 @contextmanager

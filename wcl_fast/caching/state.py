@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 
 class RandomState:
-    """The global generators of torch, Python and NumPy, and any `torch.Generator` that is a module's attribute."""
+    """The global generators of torch, Python and NumPy, and any generator of theirs that is a module's attribute."""
 
     def __init__(self, modules: Iterable[nn.Module], devices: set[torch.device]) -> None:
         self.setters: list[Callable[[], object]] = [
@@ -25,16 +25,27 @@ class RandomState:
             if device.type not in ("cpu", "meta"):
                 backend = torch.get_device_module(device)
                 self.setters.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
+        own_kinds = {torch.Generator, random.Random}
         if numpy := sys.modules.get("numpy"):
             self.setters.append(partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
+            own_kinds |= {numpy.random.RandomState, numpy.random.Generator}
         for module in modules:
-            for value in vars(module).values():
-                if type(value) is torch.Generator:
-                    self.setters.append(partial(value.set_state, value.get_state()))
+            self.setters += [_setter(value) for value in vars(module).values() if type(value) in own_kinds]
 
     def restore(self) -> None:
         for setter in self.setters:
             setter()
+
+
+def _setter(generator: Any) -> Callable[[], object]:
+    """A call that puts a generator back into its present state."""
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if hasattr(generator, "bit_generator"):  # NumPy's Generator
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    return partial(generator.set_state, generator.get_state(legacy=False))
 
 
 class _Buffer(NamedTuple):
@@ -91,10 +102,6 @@ class Autocast:
         self.dtypes = {
             kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds
         }
-
-    @property
-    def enabled(self) -> bool:
-        return any(dtype is not None for dtype in self.dtypes.values())
 
     @contextmanager
     def resumed(self) -> Iterator[None]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from wcl_fast.caching import ddp, hooks, sharding, stand_ins
-from wcl_fast.caching.drift import Drift
+from wcl_fast.caching import ddp, graphs, hooks, sharding, stand_ins
 from wcl_fast.caching.passes import Pass
+from wcl_fast.caching.replay import Check, Replay
 from wcl_fast.caching.state import State
 from wcl_fast.tracing import never_compiled
 
@@ -46,19 +46,19 @@ class Step:
         wholes = []
         with self._replicas_idle():
             for each in self.passes:
-                each.record_start(self.devices)
-                wholes += each.embed()
+                with each.recording(self.devices):
+                    wholes += each.embed()
 
         # An encoder may reach a wrapper's other modules through a closure, so those get stand-ins too.
         wrapped = [module for replicas in self.replicas for module in replicas.wrapper.modules()]
         self.slots = stand_ins.slots(dict.fromkeys(self.modules + wrapped))
         self.sources = self._find_sources()
         # The empty tensor gives the outputs a graph when there are no sources, as under FSDP.
-        *tracked, zero = _Replay.apply(self, wholes, torch.empty(0, requires_grad=True), *self.sources)
+        *tracked, zero = _CachedOutputs.apply(self, wholes, torch.empty(0, requires_grad=True), *self.sources)
         loss = self._evaluate(loss_fn, tracked)
         if self.replicas:
-            nodes = _nodes(loss, stop_at=zero.grad_fn)
-            leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+            nodes = graphs.nodes([loss], stop_at=zero.grad_fn)
+            leaves = graphs.leaves(nodes)
             self.used_by_loss = [each for each in self.replicas if not leaves.isdisjoint(each.parameters)]
             if self.used_by_loss and zero.grad_fn not in nodes:
                 loss = loss + zero  # no output gets a gradient, but the node must still run to start the reduction
@@ -78,7 +78,7 @@ class Step:
     def _evaluate(self, loss_fn: Callable[..., Tensor], wholes: Sequence[Tensor]) -> Tensor:
         arguments = []
         for each, own in zip(self.passes, self._by_pass(wholes), strict=True):
-            arguments += each.layout.arguments(own)
+            arguments += each.arguments(own)
         try:
             loss = loss_fn(*arguments)
         except Exception as error:
@@ -102,16 +102,14 @@ class Step:
         """From the gradients of the outputs to those of the sources."""
         sharding.check_no_backward_running(self.modules)
         twins = {source: stand_ins.stand_in(source, requires_grad=True) for source in self.sources}
-        reached_modules, drifts = set(), []
+        reached_modules, checks = set(), []
         with self._replaying(twins):
             for each, own, shares in zip(self.passes, self._by_pass(wholes), self._by_pass(gradients), strict=True):
                 if any(share is not None for share in shares):
                     reached_modules.update(each.modules)
-                    drifts += each.replay(own, shares, twins)
-        found = {source: twin.grad for source, twin in twins.items()}
-        for twin in twins.values():
-            twin.grad = None  # autograd then takes the gradient over without a copy
-        self._check(found, drifts)
+                    checks += Replay(each, own, shares, twins).run()
+        found = {source: stand_ins.take_gradient(twin, source) for source, twin in twins.items()}
+        self._check(found, checks)
 
         for source, gradient in found.items():
             if gradient is None:
@@ -131,6 +129,7 @@ class Step:
             stack.callback(State(self.modules, self.devices).restore)
             stack.enter_context(self._replicas_idle())
             stack.enter_context(sharding.resharding(self.modules))
+            stack.enter_context(sharding.finishing_reductions(self.modules))
             stack.enter_context(stand_ins.standing_in(self.slots, twins))
             if any(replicas.counts_gradients for replicas in self.replicas):
                 because = "DistributedDataParallel would reduce only the first"
@@ -147,7 +146,7 @@ class Step:
                 stack.enter_context(replicas.idle())
             yield
 
-    def _check(self, found: dict[Tensor, Tensor | None], drifts: list[Drift]) -> None:
+    def _check(self, found: dict[Tensor, Tensor | None], checks: list[Check]) -> None:
         for owner, name, parameter in self.slots:
             changed = parameter in self.versions and parameter._version != self.versions[parameter]
             if changed and found.get(parameter) is not None:
@@ -155,17 +154,18 @@ class Step:
                     f"{type(owner).__name__}.{name} was changed between cached_loss and its backward, which runs the "
                     "encoder again. Call backward before the optimizer's step"
                 )
-        for drift in drifts:  # the first of these is the only wait for a GPU
-            drift.check()
+        for each in checks:  # the first of these is the replay's only wait for a GPU
+            each.check()
 
 
-class _Replay(torch.autograd.Function):
+class _CachedOutputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, wholes: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.step = step
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*wholes)
-        return *wholes, torch.zeros((), device="cpu")  # adding that zero to a loss makes its backward reach this node
+        copies = [whole.clone() for whole in wholes]  # loss_fn may edit these, and the replay's check needs the others
+        return *copies, torch.zeros((), device="cpu")  # adding that zero to a loss makes its backward reach this node
 
     @staticmethod
     @never_compiled
@@ -179,15 +179,3 @@ class _Replay(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.step = None  # a loss that is kept for logging must not keep the batch
         return None, None, None, *step.replay(wholes, gradients[: len(wholes)])
-
-
-def _nodes(loss: Tensor, *, stop_at: Any) -> set[Any]:
-    """The loss's graph, down to and including one node."""
-    seen, queue = set(), [loss.grad_fn]
-    while queue:
-        node = queue.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if node is not stop_at:
-                queue += [following for following, _ in node.next_functions]
-    return seen

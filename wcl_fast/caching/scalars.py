@@ -1,0 +1,95 @@
+"""Outputs that are one number for the whole batch, such as a logit scale.
+
+The first micro-batch's stands for all. That is right only if the number and its gradient ignore the inputs. Such a
+number comes from the same calls on the same parameters each time, so no tolerance here grows with lower precision.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn.utils import get_total_norm
+from torch.utils import _pytree as pytree
+
+from wcl_fast.caching import graphs
+
+# Two compiled kernels may round one formula differently. Both are far below one step of half precision.
+VALUE_TOLERANCE = 1e-6
+GRADIENT_TOLERANCE = 1e-5
+
+
+def varies(parts: Sequence[Tensor]) -> bool:
+    """Whether the micro-batches gave different numbers. This waits for the device."""
+    if len(parts) == 1:
+        return False
+    values = torch.cat([part.reshape(1) for part in parts])
+    tolerance = VALUE_TOLERANCE if values.is_floating_point() else 0
+    return not values.isclose(values[0], rtol=tolerance, atol=0, equal_nan=True).all()
+
+
+class Unusable(Tensor):
+    """Takes the place of a number that varies. A loss function may ignore it, but any use raises an error."""
+
+    output_name: str
+
+    @classmethod
+    def named(cls, name: str) -> "Unusable":
+        placeholder = torch.tensor(math.nan, device="cpu").as_subclass(cls)
+        placeholder.output_name = name
+        return placeholder
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<{self.output_name}, which differs from one micro-batch to another>"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        used = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls))
+        raise _error(used.output_name, "differs")
+
+
+class GradientComparison:
+    """Compares a number's gradient in two micro-batches.
+
+    A statistic of the batch, such as a mixture of experts' balance, can round to one value in all of them.
+    """
+
+    def __init__(self, name: str, stand_ins: Collection[Tensor]) -> None:
+        self.name, self.stand_ins = name, stand_ins
+        self.gradients: list[dict[Tensor, Tensor]] = []
+
+    def add(self, number: Tensor) -> None:
+        if len(self.gradients) == 2:
+            return
+        graph = graphs.nodes([number])
+        if any(isinstance(node, BackwardCFunction) for node in graph):
+            return  # a compiled or a custom backward need not survive being run twice
+        sources = [leaf for leaf in graphs.leaves(graph) if leaf in self.stand_ins]
+        found: Sequence[Tensor] = ()
+        if sources:
+            found = torch.autograd.grad(
+                number, sources, torch.ones_like(number), retain_graph=True, materialize_grads=True
+            )
+        self.gradients.append(dict(zip(sources, found, strict=True)))
+
+    def check(self) -> None:
+        if len(self.gradients) < 2:
+            return
+        first, second = self.gradients
+        if first.keys() != second.keys() or (first and _differ(first, second)):
+            raise _error(self.name, "its gradient differs")
+
+
+def _differ(first: dict[Tensor, Tensor], second: dict[Tensor, Tensor]) -> bool:
+    size = get_total_norm([first[source].norm() for source in first])
+    distance = get_total_norm([(first[source] - second[source]).norm() for source in first])
+    return bool(distance > GRADIENT_TOLERANCE * size)
+
+
+def _error(name: str, finding: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} is one number for the whole batch, but {finding} from one micro-batch to another. "
+        "Return a value for each row, and reduce them in loss_fn"
+    )
