@@ -41,7 +41,7 @@ class Unusable(Tensor):
         placeholder.output_name = name
         return placeholder
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.output_name}, which differs from one micro-batch to another>"
 
     @classmethod
