@@ -65,10 +65,11 @@ def _second_of_two_ranks() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def run(scenario: Scenario) -> None:
+def run(scenario: Scenario, device: str = "cpu") -> None:
     """One forward and backward pass through the public API, for a stand-in driver to record."""
     case, sharded = CASES[scenario.case], scenario.batch == "sharded"
-    inputs = case.make(20, scenario.width, dtype=torch.bfloat16 if scenario.precision == "fast" else torch.float32)
+    dtype = torch.bfloat16 if scenario.precision == "fast" else torch.float32
+    inputs = case.make(20, scenario.width, dtype=dtype, device=device)
     t = TEMPERATURES[scenario.temperature]
     # A small batch stands in for the real one: sizes are run-time arguments, and only these limits select kernels.
     limits = tiles.tuned(fast_from=(0, 0), triangle_from=0 if scenario.batch == "large" else 2**30)

@@ -19,10 +19,10 @@ from bench.estimate import Step
 from bench.offline.host import counted_launches
 from bench.offline.model.step import ARCH, Parts
 from wcl_kernels import tiles
+from wcl_kernels.gpu.host.tiling import Tiling
 from wcl_kernels.maths import Pass
 from wcl_kernels.problem import Sweep
-from wcl_kernels.shapes import Shapes
-from wcl_kernels.tiles import Tile
+from wcl_kernels.tiles import TileConfig
 
 LEAST_GAIN = 0.1  # of a sweep's time; the model cannot tell a smaller gap from none
 TABLE = Path(tiles.__file__).with_name("tiles.json")
@@ -62,20 +62,20 @@ _FROM_REGISTERS = {
 }
 
 
-def _parse(text: str) -> Tile:
+def _parse(text: str) -> TileConfig:
     shape, warps, stages = text.split("/")
     rows, columns, *depth = map(int, shape.split("x"))
-    return Tile(rows, columns, depth[0] if depth else 0, int(warps), int(stages))
+    return TileConfig(rows, columns, depth[0] if depth else 0, int(warps), int(stages))
 
 
-def _likeliest(arch: int, key: str) -> list[Tile]:
+def _likeliest(arch: int, key: str) -> list[TileConfig]:
     words = set(key.split()[:4])
     lists = {9: _FROM_SHARED, 10: _IN_TENSOR_MEMORY}.get(arch // 10, _FROM_REGISTERS)
     text = next((text for pattern, text in lists.items() if set(pattern.split()) <= words), "")
     return [_parse(each) for each in text.split()]
 
 
-def candidates(arch: int, key: str) -> list[Tile]:
+def candidates(arch: int, key: str) -> list[TileConfig]:
     """The tiles to try for a table key, in order. Streaming the width always fits, so it comes last."""
     streamed = _STREAMED_EXACT if "exact" in key.split() else _STREAMED
     if arch // 10 == 10 and "exact" not in key.split():
@@ -87,18 +87,18 @@ def candidates(arch: int, key: str) -> list[Tile]:
 def recording_keys() -> Iterator[dict[str, list[str]]]:
     """Maps the name of each sweep that is launched to its table keys."""
     found: dict[str, list[str]] = {}
-    kernel_name = Shapes.kernel_name
+    kernel_name = Tiling.kernel_name
 
-    def record(shapes: Shapes, direction: str, sweep_pass: Pass, sweep: Sweep) -> str:
-        name = kernel_name(shapes, direction, sweep_pass, sweep)
-        found[name] = shapes.tile_keys(direction, sweep_pass, sweep)
+    def record(tiling: Tiling, direction: str, sweep_pass: Pass, sweep: Sweep) -> str:
+        name = kernel_name(tiling, direction, sweep_pass, sweep)
+        found[name] = tiling.tile_keys(direction, sweep_pass, sweep)
         return name
 
-    with tiles.tuned(), mock.patch.object(Shapes, "kernel_name", record):  # a new tuning has no plans yet
+    with tiles.tuned(), mock.patch.object(Tiling, "kernel_name", record):  # a new tuning has no plans yet
         yield found
 
 
-def write_table(path: Path, table: Mapping[str, Mapping[str, Tile]]) -> None:
+def write_table(path: Path, table: Mapping[str, Mapping[str, TileConfig]]) -> None:
     def section(arch: str) -> str:
         lines = (f"    {json.dumps(key)}: {json.dumps(tile)}" for key, tile in sorted(table[arch].items()))
         return f'  "{arch}": {{\n' + ",\n".join(lines) + "\n  }"
@@ -109,19 +109,21 @@ def write_table(path: Path, table: Mapping[str, Mapping[str, Tile]]) -> None:
 
 
 @contextmanager
-def _using(table: Mapping[str, Tile]) -> Iterator[dict[str, list[str]]]:
+def _using(table: Mapping[str, TileConfig]) -> Iterator[dict[str, list[str]]]:
     with mock.patch.object(tiles, "table", return_value=table), recording_keys() as keys:
         yield keys
 
 
-def _estimate(table: Mapping[str, Tile], scenario: audit.Scenario) -> Parts:
+def _estimate(table: Mapping[str, TileConfig], scenario: audit.Scenario) -> Parts:
     """Of the scenario at a large batch. Unless it takes the triangle, it sweeps as one of several ranks does."""
     t, learnt = audit.TEMPERATURES[scenario.temperature], scenario.temperature == "learnt"
     with _using(table), tiles.tuned(triangle_from=0 if scenario.batch == "large" else 2**30):
         return Step(scenario.case, scenario.width, t, learnt).estimate()
 
 
-def _users_of_keys(table: Mapping[str, Tile], scenarios: Sequence[audit.Scenario]) -> dict[str, list[audit.Scenario]]:
+def _users_of_keys(
+    table: Mapping[str, TileConfig], scenarios: Sequence[audit.Scenario]
+) -> dict[str, list[audit.Scenario]]:
     """For the most specific key of each sweep, the scenarios that launch it."""
     users = defaultdict(list)
     for scenario in scenarios:
@@ -132,7 +134,11 @@ def _users_of_keys(table: Mapping[str, Tile], scenarios: Sequence[audit.Scenario
     return users
 
 
-def _passes(table: Mapping[str, Tile], key: str, scenarios: Sequence[audit.Scenario]) -> bool:
+def _first_of(source: Mapping[str, TileConfig], candidates: list[str]) -> TileConfig:
+    return next(source[key] for key in candidates if key in source)
+
+
+def _passes(table: Mapping[str, TileConfig], key: str, scenarios: Sequence[audit.Scenario]) -> bool:
     for scenario in scenarios:
         with _using(table) as keys:
             launches = audit.launches_of(scenario, ARCH)
@@ -141,21 +147,21 @@ def _passes(table: Mapping[str, Tile], key: str, scenarios: Sequence[audit.Scena
     return True
 
 
-def choose(present: Tile, times: Mapping[Tile, float], sweep_time: float) -> list[Tile]:
+def choose(present: TileConfig, times: Mapping[TileConfig, float], sweep_time: float) -> list[TileConfig]:
     """The tiles that are worth a change, the fastest first. `times` are of whole steps, and `sweep_time` a part."""
     return sorted(
         (tile for tile in times if times[present] - times[tile] >= LEAST_GAIN * sweep_time), key=times.__getitem__
     )
 
 
-def _best_tile(table: dict[str, Tile], key: str, users: Sequence[audit.Scenario]) -> Tile | None:
+def _best_tile(table: dict[str, TileConfig], key: str, users: Sequence[audit.Scenario]) -> TileConfig | None:
     """The fastest candidate that passes the audit, if that is clearly faster than the present tile."""
     workloads = list({user.case: user for user in users if user.batch != "sharded"}.values())
     if not workloads:
         return None
     with _using(table) as keys:
         audit.launches_of(workloads[0], ARCH)
-    name, present = next((name, tiles.first_of(table, each)) for name, each in keys.items() if each[0] == key)
+    name, present = next((name, _first_of(table, each)) for name, each in keys.items() if each[0] == key)
     options = [tile for tile in _likeliest(ARCH, key) if _passes(table | {key: tile}, key, workloads)]
     times = {
         tile: statistics.mean(sum(_estimate(table | {key: tile}, each).values()) for each in workloads)
@@ -167,7 +173,7 @@ def _best_tile(table: dict[str, Tile], key: str, users: Sequence[audit.Scenario]
     return next((tile for tile in choose(present, times, sweep_time) if _passes(table | {key: tile}, key, users)), None)
 
 
-def rank(start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario]) -> dict[str, Tile]:
+def rank(start: Mapping[str, TileConfig], scenarios: Sequence[audit.Scenario]) -> dict[str, TileConfig]:
     table = dict(start)
     for key, users in _users_of_keys(table, scenarios).items():
         if tile := _best_tile(table, key, users):
@@ -176,7 +182,7 @@ def rank(start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario]) -> dict
     return table
 
 
-def fit(arch: int, start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario]) -> dict[str, Tile]:
+def fit(arch: int, start: Mapping[str, TileConfig], scenarios: Sequence[audit.Scenario]) -> dict[str, TileConfig]:
     """A class of launches that `start` lacks takes its tile from the first of them; the rest get exceptions."""
     table = {key: candidates(arch, key)[0] for key in tiles.GENERAL_KEYS} | dict(start)
     settled = set(start)
@@ -193,7 +199,7 @@ def fit(arch: int, start: Mapping[str, Tile], scenarios: Sequence[audit.Scenario
             for name, launch in failing.items():
                 found = audit.faults(launch, scenario.precision)
                 specific, *_, general = keys[name]
-                options, current = candidates(arch, general), tiles.first_of(table, keys[name])
+                options, current = candidates(arch, general), _first_of(table, keys[name])
                 smaller = [tile for tile in options if tile.rows * tile.columns < current.rows * current.columns]
                 later = options[options.index(current) + 1 :] if current in options else smaller
                 if audit.fits(launch):  # fewer stages free shared memory, but no registers

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast.checks import EMBEDDINGS, FLOAT_DTYPES
+from wcl_fast.checks import FLOAT_DTYPES, Names
 from wcl_fast.tracing import never_compiled
-from wcl_kernels.problem import Inputs
+from wcl_kernels.problem import BySide, Inputs
 
 
 class Summary(NamedTuple):
@@ -28,29 +28,34 @@ class Summary(NamedTuple):
 class Agreed(NamedTuple):
     rows: tuple[int, ...]  # of each rank
     negative_rows: tuple[int, ...]
-    dtypes: dict[str, torch.dtype]  # for each embedding, one that holds it on every rank
-    covering: tuple[str, ...]  # which of the ids and the weights go on over the negatives
+    dtypes: tuple[torch.dtype, ...]  # for each of the main and the guide's embeddings, one that holds it on every rank
+    ids_cover: bool  # the ids go on over the negatives
+    weights_cover: bool
+
+
+class Description(NamedTuple):
+    demands: dict[str, Any]  # all that must be the same on every rank, by the demand that an error would make
+    inputs: Inputs
 
 
 def _needs_gradient(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
-def describe(loss: str, names: Any, inputs: Inputs, options: dict[str, Any]) -> dict[str, Any]:
-    """All that must be the same on every rank, by the demand that an error would make."""
+def describe(loss: str, names: Names, inputs: Inputs, options: dict[str, Any]) -> Description:
     found: dict[str, Any] = {"every rank must call the same loss": loss}
     for option, value in options.items():
         shown = f"tensor({value.item()!r})" if isinstance(value, Tensor) else value
         found[f"{option} must be the same on every rank"] = shown
         found[f"{option} must require a gradient on every rank or on none"] = _needs_gradient(value)
-    for field, name, x in zip(Inputs._fields, names, inputs, strict=True):
+    for name, x in zip(names, inputs, strict=True):
         if name is not None:
             found[f"{name} must be given on every rank or on none"] = x is not None
-            if x is not None and field in EMBEDDINGS:
+            if x is not None and x.dim() > 1:
                 found[f"{name} must have the same width on every rank"] = x.shape[-1]
                 found[f"{name} must have the same number of rows for each sample on every rank"] = list(x.shape[1:-1])
                 found[f"{name} must require a gradient on every rank or on none"] = _needs_gradient(x)
-    return found
+    return Description(found, inputs)
 
 
 def _exchange_device(inputs: Inputs, group: Any) -> torch.device:
@@ -63,17 +68,18 @@ def _exchange_device(inputs: Inputs, group: Any) -> torch.device:
 
 
 @never_compiled
-def agree(check: Callable[[], dict[str, Any]], names: Any, inputs: Inputs, group: Any) -> Agreed:
+def agree(check: Callable[[], Description], names: Names, inputs: Inputs, group: Any) -> Agreed:
     """`check` checks this rank's call, and returns its description."""
-    problem, description = None, {}
-    mine, codes = Summary(failed=1, digest=0, rows=0, negative_rows=0, ids=0, weights=0), [0] * len(EMBEDDINGS)
+    problem = None
+    description: dict[str, Any] = {}
+    mine, codes = Summary(failed=1, digest=0, rows=0, negative_rows=0, ids=0, weights=0), [0] * 2 * len(BySide._fields)
     try:
-        description = check()
+        description, inputs = check()
         digest = int.from_bytes(hashlib.sha256(repr(description).encode()).digest()[:7])
         rows, negative_rows = len(inputs.first), 0 if inputs.negatives is None else len(inputs.negatives)
         ids, weights = (0 if x is None else len(x) - rows for x in (inputs.ids, inputs.weights))
         mine = Summary(0, digest, rows, negative_rows, ids, weights)
-        codes = [0 if (x := getattr(inputs, field)) is None else FLOAT_DTYPES.index(x.dtype) for field in EMBEDDINGS]
+        codes = [0 if x is None else FLOAT_DTYPES.index(x.dtype) for x in (*inputs.main(), *inputs.guides())]
     except (TypeError, ValueError) as error:
         problem = error
 
@@ -91,17 +97,16 @@ def agree(check: Callable[[], dict[str, Any]], names: Any, inputs: Inputs, group
             dist.all_gather_object(details, (problem, description), group=group)
         raise _first_difference(*zip(*details, strict=True))
 
-    covering = tuple(field for field in ("ids", "weights") if any(getattr(ranks, field)))
-    for field in covering:
-        if getattr(ranks, field) != ranks.negative_rows:
-            got = f"{getattr(ranks, field)} entries for {ranks.negative_rows} negatives"
-            raise ValueError(f"{getattr(names, field)} must cover the negatives on every rank or on none, got {got}")
+    for name, entries in ((names.ids, ranks.ids), (names.weights, ranks.weights)):
+        if any(entries) and entries != ranks.negative_rows:
+            got = f"{entries} entries for {ranks.negative_rows} negatives"
+            raise ValueError(f"{name} must cover the negatives on every rank or on none, got {got}")
 
     def common_dtype(found: list[int]) -> torch.dtype:
         return FLOAT_DTYPES[found[0] if len(set(found)) == 1 else max(FLOAT_DTYPES.index(torch.float32), *found)]
 
-    dtypes = dict(zip(EMBEDDINGS, map(common_dtype, codes_by_rank), strict=True))
-    return Agreed(tuple(ranks.rows), tuple(ranks.negative_rows), dtypes, covering)
+    dtypes = tuple(map(common_dtype, codes_by_rank))
+    return Agreed(tuple(ranks.rows), tuple(ranks.negative_rows), dtypes, any(ranks.ids), any(ranks.weights))
 
 
 def _first_difference(problems: tuple[Exception | None, ...], descriptions: tuple[dict[str, Any], ...]) -> Exception:

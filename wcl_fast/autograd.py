@@ -1,4 +1,4 @@
-"""The schedule as a differentiable function. An eager call takes one `autograd.Function` and no dispatcher."""
+"""A back end's steps as a differentiable function. An eager call takes one `autograd.Function` and no dispatcher."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from wcl_fast import operators, schedule
-from wcl_fast.schedule import Job
-from wcl_kernels.problem import BySide, Findings, Operands, Trained
+from wcl_fast import backends, operators
+from wcl_fast.distributed import Spread
+from wcl_fast.operators import NO_FORWARD_MODE
+from wcl_fast.profiling import nvtx_range
+from wcl_kernels import backend
+from wcl_kernels.backend import Operands, Work
+from wcl_kernels.problem import BySide, Inputs, Numbers, PerInput, Request, Shapes
 
 _PLAIN = Tensor.__torch_dispatch__
-NO_FORWARD_MODE = 'the fast back ends have no forward-mode derivative and no torch.func; use backend="reference"'
 
 
 def is_traced(values: Iterable[Any]) -> bool:
@@ -23,9 +26,10 @@ def is_traced(values: Iterable[Any]) -> bool:
     """
     if torch.compiler.is_compiling():
         return True
-    if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()):
-        return True
-    return any(isinstance(x, Tensor) and type(x).__torch_dispatch__ is not _PLAIN for x in values if x is not None)
+    for mode in _get_current_dispatch_mode_stack():
+        if type(mode).__module__ == "torch.utils.checkpoint":
+            return True
+    return any(getattr(kind, "__torch_dispatch__", _PLAIN) is not _PLAIN for kind in set(map(type, values)))
 
 
 def is_transformed() -> bool:
@@ -33,38 +37,36 @@ def is_transformed() -> bool:
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def evaluate(job: Job, trained: Trained) -> Tensor:
-    """The loss, with a gradient for the tensors in `trained`: this rank's part of the job's inputs."""
-    if is_traced((*job.inputs, *trained, *job.numbers.options)):
-        return operators.evaluate(job, trained)
+def evaluate(
+    request: Request, inputs: Inputs, numbers: Numbers, trained: PerInput, spread: Spread, shapes: Shapes | None
+) -> Tensor:
+    """The loss of all ranks' `inputs`, with a gradient for this rank's part of them, `trained`."""
+    if is_traced((*inputs, *trained, *numbers.options)):
+        return operators.evaluate(request, inputs, numbers, trained, spread)
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(NO_FORWARD_MODE)
-    return _Loss.apply(job, *trained)
+    plan, numbers = backends.plan_for(request, shapes or backends.shapes_of(inputs, spread), numbers)
+    return _Loss.apply((plan, inputs, numbers, spread.anchor_gather(request.layout.views)), *trained)
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, *trained: Tensor | None) -> Tensor:
-        job = schedule.read_numbers(job)
-        plan = schedule.plan_for(job)
-        loss, operands, found = schedule.forward(plan, job.inputs, job.numbers)
-        ctx.plan, ctx.numbers, ctx.shards = plan, job.numbers, job.samples
-        learnt_options = [value for value in job.numbers.options if isinstance(value, Tensor)]  # to notice a change
-        ctx.save_for_backward(*trained, *operands, found.stats, found.scalars, *found.pulls, *learnt_options)
+    def forward(ctx: Any, call: tuple[Any, ...], *trained: Tensor | None) -> Tensor:
+        ctx.plan, inputs, ctx.numbers, ctx.gather = call
+        loss, work = backend.forward(ctx.plan, inputs, ctx.numbers, nvtx_range)
+        scheduled = [value for value in ctx.numbers.options if type(value) is not float]  # to notice a change
+        ctx.save_for_backward(work.stats, work.scalars, *work.operands, *work.grad_accs, *trained, *scheduled)
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = iter(ctx.saved_tensors)
-
-        def take(kind: Any) -> Any:
-            return kind(*[next(saved) for _ in kind._fields])
-
-        trained, operands = take(Trained), take(Operands)
-        found = Findings(stats=next(saved), scalars=next(saved), pulls=take(BySide))
-        arguments = (ctx.plan, trained, ctx.numbers, operands, found, upstream, ctx.shards)
+        operators.refuse_batched(upstream)
+        stats, scalars, main, guide, ids, lengths, of_first, of_second, of_negatives, *rest = ctx.saved_tensors
+        operands, trained = Operands(main, guide, ids, lengths), PerInput(*rest[: len(PerInput._fields)])
+        work = Work(operands, ctx.numbers, stats, scalars, BySide(of_first, of_second, of_negatives))
+        arguments = (ctx.plan, work, trained, upstream, ctx.gather, nvtx_range)
         if not torch.is_grad_enabled():
-            return None, *schedule.backward(*arguments)
+            return None, *backend.backward(*arguments)
         return None, *_FirstDerivative.apply(arguments, upstream, *trained)
 
     @staticmethod
@@ -77,6 +79,6 @@ class _FirstDerivative(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, arguments: tuple[Any, ...], *depends_on: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(schedule.backward(*arguments))
+        return tuple(backend.backward(*arguments))
 
     backward = staticmethod(operators.refuse_second_derivative)

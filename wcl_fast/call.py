@@ -1,124 +1,135 @@
-"""One call of a loss: its checked inputs, its resolved options and its place among the ranks."""
+"""A checked call of a loss, and its two ways on: to a fast back end, or to the dense reference."""
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast import agreement, autograd, checks, distributed, options
-from wcl_fast.checks import EMBEDDINGS
-from wcl_fast.distributed import Shards
-from wcl_fast.pair_weight import NO_WEIGHT, trace
-from wcl_fast.schedule import Job
+from wcl_fast import autograd, options
+from wcl_fast.distributed import Shards, Spread
+from wcl_fast.pair_weight import Weight
 from wcl_kernels.maths import Nothing, PairLoss, Record
-from wcl_kernels.problem import Inputs, Layout, Numbers, Scalar, Spec, Trained
+from wcl_kernels.problem import Inputs, Layout, Numbers, PerInput, Request, Scalar, Shapes
 
 _NO_OPTIONS = Nothing()
 
 
-def input_names(**names: str) -> Any:
-    """What a loss's users call its `Inputs`."""
-    return Inputs(**{"mask": "mask", "ids": "ids", "weights": "candidate_weight"} | names)  # type: ignore[arg-type]
+class Kind(NamedTuple):
+    """What is settled once for all calls with the same keywords, shapes and dtypes."""
+
+    backend: str
+    precision: str  # still "auto" if it depends on autocast and TF32
+    reduction: str
+    dtype: torch.dtype  # of the result
+    spread: Spread
+    has_inference_tensors: bool
+    shapes: Shapes | None  # None where they are worked out for each call
 
 
-class Call:
-    """Checks the `inputs` that have `names`, the loss's `own_options` and the `common` keywords."""
+class Logits(NamedTuple):
+    """How a loss makes a pair's logit: cos / temperature, or else scale · cos + bias."""
 
-    def __init__(
-        self,
-        loss: str,
-        names: Any,
-        inputs: Inputs,
-        own_options: dict[str, Any],
-        common: Mapping[str, Any],
-        with_views: bool = False,
-    ) -> None:
-        chosen = options.complete(common)
-        self.names, self.inputs, self.options, self.with_views = names, inputs, own_options, with_views
-        self.reduction: str = chosen["reduction"]
-        self.samples: Shards | None = None
-        self.negatives: Shards | None = None
-        self.covering: tuple[str, ...] = ()  # of the ids and the weights, those that go on over any rank's negatives
-        if chosen["gather_distributed"] and distributed.spans_ranks(chosen["process_group"]):
-            self._join_ranks(loss, chosen)
-        else:
-            self._check()
+    temperature: Scalar | None = None
+    scale: Scalar = 1.0
+    bias: Scalar = 0.0
+    normalize: bool = True  # False takes dot products in place of cosines
 
-        self.batch = self.inputs.first.shape[0] if self.samples is None else self.samples.total
-        checks.row_count(names.first, self.batch)
-        if self.inputs.negatives is not None:
-            rows = self.inputs.negatives.shape[0] if self.negatives is None else self.negatives.total
-            checks.row_count(names.negatives, rows, least=0)
-        embeddings = [x for field in EMBEDDINGS if (x := getattr(self.inputs, field)) is not None]
-        double = any(x.dtype == torch.float64 for x in embeddings)
-        self.dtype = torch.float64 if double else torch.float32
-        self.device = self.inputs.first.device
-        self.backend = options.resolve_backend(chosen["backend"], self.device, double)
-        self.exact = options.is_exact(chosen["precision"], embeddings)
-        if self.inputs.ids is not None or self.inputs.weights is not None:
-            self._split_samples_from_negatives()
 
-    def _check(self) -> None:
-        checks.embeddings(self.names, self.inputs, self.with_views)
-        checks.samples(self.names, self.inputs)
-        device, checked = self.inputs.first.device, {}
-        for name, given in self.options.items():
-            value = checked[name] = checks.OPTIONS[name](name, given)
-            if isinstance(value, Tensor) and value.device != device and not value.is_cpu:
-                raise ValueError(f"{name} must be on the CPU or on {device}, got {value.device}")
-        self.options, function = checked, checked.get("pair_weight")
-        self.weight = NO_WEIGHT if function is None else trace(function, self.inputs.guide_first is not None)
+class Call(NamedTuple):
+    inputs: Inputs  # this rank's
+    options: dict[str, Any]
+    weight: Weight
+    kind: Kind
 
-    def _join_ranks(self, loss: str, chosen: Mapping[str, Any]) -> None:
-        def check_and_describe() -> dict[str, Any]:
-            self._check()
-            compared = self.options | {name: chosen[name] for name in ("reduction", "backend", "precision")}
-            compared["pair_weight"] = self.weight
-            return agreement.describe(loss, self.names, self.inputs, compared)
+    @property
+    def backend(self) -> str:
+        return self.kind.backend
 
-        group = chosen["process_group"]
-        if chosen["even_batches"]:
-            self._check()
-            world, negatives = dist.get_world_size(group), self.inputs.negatives
-            rows = (self.inputs.first.shape[0],) * world
-            negative_rows = (0 if negatives is None else negatives.shape[0],) * world
-        else:
-            agreed = agreement.agree(check_and_describe, self.names, self.inputs, group)
-            rows, negative_rows, self.covering = agreed.rows, agreed.negative_rows, agreed.covering
-            given = {field: x for field in EMBEDDINGS if (x := getattr(self.inputs, field)) is not None}
-            self.inputs = self.inputs._replace(**{field: x.to(agreed.dtypes[field]) for field, x in given.items()})
-        self.samples = distributed.shards_of(group, rows)
-        if self.inputs.negatives is not None and (self.options["gather_negatives"] or self.inputs.negatives.dim() == 3):
-            self.negatives = distributed.shards_of(group, negative_rows)
+    @property
+    def samples(self) -> Shards | None:
+        return self.kind.spread.samples
 
-    def _split_samples_from_negatives(self) -> None:
-        inputs, rows, changes = self.inputs, self.inputs.first.shape[0], {}
-        for field, dtype in (("ids", torch.int64), ("weights", self.dtype)):
-            if (x := getattr(inputs, field)) is not None:
-                x = x.detach().to(dtype)
-                changes[field] = x[:rows]
-                if x.shape[0] > rows or field in self.covering:
-                    changes[f"negative_{field}"] = x[rows:]
-        self.inputs = inputs._replace(**changes)
+    @property
+    def batch(self) -> int:
+        """Over all ranks."""
+        return self.inputs.first.shape[0] if self.samples is None else self.samples.total
 
-    def scalar(self, name: str) -> Scalar:
-        """An option as PyTorch code takes it. A tensor out of its range, which no check could read, becomes NaN."""
-        value = self.options[name]
+    def with_inputs(self, inputs: Inputs, spread: Spread) -> "Call":
+        """The same call on other rows."""
+        return Call(inputs, self.options, self.weight, self.kind._replace(spread=spread, shapes=None))
+
+    def fused(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record = _NO_OPTIONS) -> Tensor:
+        """The reduced loss, from a fast back end."""
+        if self.kind.spread.samples is None:
+            return self._evaluate(loss, layout, logits, loss_options, self.kind.reduction)
+        return self.reduce(self.per_anchor(loss, layout, logits, loss_options))
+
+    def per_anchor(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record = _NO_OPTIONS) -> Tensor:
+        """This rank's losses as [views, rows], from a fast back end."""
+        losses = self._evaluate(loss, layout, logits, loss_options, "none")
+        return losses.view(layout.views * layout.directions, self.inputs.first.shape[0])
+
+    def _evaluate(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record, reduction: str) -> Tensor:
+        own, kind, inverted = self.inputs, self.kind, logits.temperature is not None
+        scale = logits.scale if logits.temperature is None else logits.temperature
+        learnt = [value if isinstance(value, Tensor) else None for value in (scale, logits.bias)]
+        trained, grad_enabled = PerInput(own.first, own.second, own.negatives, *learnt), torch.is_grad_enabled()
+        wanted = PerInput(*[grad_enabled and x is not None and x.requires_grad for x in trained])
+        exact = kind.precision == "exact" or (kind.precision == "auto" and not options.may_round(own.first.device))
+        steps, constants = self.weight
+        request = Request(loss.name, layout, kind.backend, exact, reduction, logits.normalize, inverted, steps, wanted)
+        whole = own if kind.spread.samples is None else kind.spread.gathered(own)
+        numbers = Numbers(scale, logits.bias, loss_options, constants)
+        return autograd.evaluate(request, whole, numbers, trained, kind.spread, kind.shapes)
+
+    def dense(self, formula: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Evaluate a reference formula on the whole batch. Returns this rank's losses as [views, rows]."""
+
+        def ready(first: Any, second: Any, negatives: Any) -> list[Any]:
+            if negatives is not None:  # shared ones belong to no sample, so no mask applies
+                negatives = negatives.to(self.kind.dtype) if negatives.dim() == 2 else self.widened(negatives)
+            return [*[x if x is None else self.widened(x) for x in (first, second)], negatives]
+
+        guides = [x if x is None else x.detach() for x in self.inputs.guides()]
+        own = self.inputs.with_embeddings(ready(*self.inputs.main()), ready(*guides))
+        whole = self.kind.spread.gathered(own, Shards.gather_with_grad)
+        with self.no_autocast():
+            losses = formula(whole, *arguments).view(-1, self.batch)
+        return self.masked(losses.narrow(1, self.samples.start, self.samples.size) if self.samples else losses)
+
+    def reduce(self, losses: Tensor, anchors: Tensor | None = None) -> Tensor:
+        """Apply `reduction` to this rank's [views, rows] losses. `anchors` replaces the mean's divisor.
+
+        A rank's share is multiplied by the number of ranks, because DDP averages their gradients.
+        """
+        if self.kind.reduction == "none":
+            return losses.reshape(-1)
+        total = losses.sum() * len(self.samples.counts) if self.samples else losses.sum()
+        if self.kind.reduction == "sum":
+            return total
+        if anchors is None and self.inputs.mask is not None:
+            anchors = losses.shape[0] * self.total(self.inputs.mask.sum())
+        return total / (losses.shape[0] * self.batch if anchors is None else anchors.clamp_min(1))
+
+    # The rest serves the parts of a loss that are written in PyTorch.
+
+    def number(self, value: Scalar, in_range: Callable[[Tensor, float], Tensor] | None = torch.gt) -> Scalar:
+        """An option as PyTorch code takes it. A tensor not `in_range` beside 0, which no check could read, is NaN."""
         if not isinstance(value, Tensor):
             return value
-        value = value.reshape(()).to(self.device, self.dtype)
-        return (
-            value if name == "logit_bias" else torch.where(value >= 0 if name == "beta" else value > 0, value, math.nan)
-        )
+        value = value.reshape(()).to(self.kind.dtype)
+        return value if in_range is None else value.where(in_range(value, 0), math.nan)
 
     def widened(self, x: Tensor) -> Tensor:
         """An embedding of this rank's samples in the dtype of the result, with zeros in place of its masked rows."""
-        mask = self.inputs.mask
-        return x.to(self.dtype) if mask is None else x.to(self.dtype).where(mask.view(-1, *[1] * (x.dim() - 1)), 0)
+        mask, x = self.inputs.mask, x.to(self.kind.dtype)
+        return x if mask is None else x.where(mask.view(-1, *[1] * (x.dim() - 1)), 0)
+
+    def masked(self, losses: Tensor) -> Tensor:
+        return losses if self.inputs.mask is None else losses.where(self.inputs.mask, 0)
 
     def everywhere(self, local: Tensor) -> Tensor:
         """Every rank's entries of a tensor with one for each sample, with gradient."""
@@ -128,70 +139,6 @@ class Call:
         """The sum of a tensor over the ranks, with gradient."""
         return self.samples.sum(local) if self.samples else local
 
-    def _gathered(self, inputs: Inputs, gather: Callable[[Shards, Tensor], Tensor]) -> Inputs:
-        def whole(field: str, x: Tensor | None) -> Tensor | None:
-            shards = self.negatives if "negative" in field else self.samples
-            return x if x is None or shards is None else gather(shards, x)
-
-        return Inputs(*[whole(field, x) for field, x in zip(Inputs._fields, inputs, strict=True)])  # type: ignore[arg-type]
-
-    def dense(self, formula: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Evaluate a reference formula on the whole batch. Returns this rank's losses as [views, rows]."""
-        changes = {}
-        for field in EMBEDDINGS:
-            if (x := getattr(self.inputs, field)) is not None:
-                x = x.detach() if field.startswith("guide") else x
-                changes[field] = x.to(self.dtype) if "negatives" in field and x.dim() == 2 else self.widened(x)
-        whole = self._gathered(self.inputs._replace(**changes), Shards.gather_with_grad)
-        with self.no_autocast():
-            losses = formula(whole, *arguments).view(-1, self.batch)
-        return self.masked(losses.narrow(1, self.samples.start, self.samples.size) if self.samples else losses)
-
-    def masked(self, losses: Tensor) -> Tensor:
-        return losses if self.inputs.mask is None else losses.where(self.inputs.mask, 0)
-
     def no_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        kind = self.device.type
-        return contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False)
-
-    def fused(self, loss: PairLoss, layout: Layout, loss_options: Record = _NO_OPTIONS) -> Tensor:
-        """The reduced loss, from a fast back end."""
-        if self.samples is None:
-            return self._evaluate(loss, layout, loss_options, self.reduction)
-        return self.reduce(self.per_anchor(loss, layout, loss_options))
-
-    def per_anchor(self, loss: PairLoss, layout: Layout, loss_options: Record = _NO_OPTIONS) -> Tensor:
-        """This rank's losses as [views, rows], from a fast back end."""
-        losses = self._evaluate(loss, layout, loss_options, "none")
-        return losses.view(layout.views * layout.directions, self.inputs.first.shape[0])
-
-    def _evaluate(self, loss: PairLoss, layout: Layout, loss_options: Record, reduction: str) -> Tensor:
-        own, inverted, device = self.inputs, "temperature" in self.options, self.device
-
-        def placed(value: Any) -> Any:
-            return value.to(device) if isinstance(value, Tensor) and value.device != device else value
-
-        scale = placed(self.options["temperature"] if inverted else self.options.get("logit_scale", 1.0))
-        bias = placed(self.options.get("logit_bias", 0.0))
-        numbers = Numbers(scale, bias, loss.options(*[placed(value) for value in loss_options]), self.weight.constants)
-        learnt = [value if isinstance(value, Tensor) else None for value in (scale, bias)]
-        trained, grad_enabled = Trained(own.first, own.second, own.negatives, *learnt), torch.is_grad_enabled()
-        wanted = Trained(*[grad_enabled and x is not None and x.requires_grad for x in trained])
-        normalize = self.options.get("normalize", True)
-        spec = Spec(loss.name, layout, self.backend, self.exact, reduction, normalize, inverted, self.weight.steps)
-        whole = own if self.samples is None else self._gathered(own, Shards.gather)
-        return autograd.evaluate(Job(spec, whole, numbers, wanted, self.samples, self.negatives), trained)
-
-    def reduce(self, losses: Tensor, anchors: Tensor | None = None) -> Tensor:
-        """Apply `reduction` to this rank's [views, rows] losses. `anchors` replaces the mean's divisor.
-
-        A rank's share is multiplied by the number of ranks, because DDP averages their gradients.
-        """
-        if self.reduction == "none":
-            return losses.reshape(-1)
-        total = losses.sum() * len(self.samples.counts) if self.samples else losses.sum()
-        if self.reduction == "sum":
-            return total
-        if anchors is None and self.inputs.mask is not None:
-            anchors = losses.shape[0] * self.total(self.inputs.mask.sum())
-        return total / (losses.shape[0] * self.batch if anchors is None else anchors.clamp_min(1))
+        device = self.inputs.first.device.type
+        return contextlib.nullcontext() if device == "meta" else torch.autocast(device, enabled=False)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,29 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wcl_kernels.problem import Inputs, Scalar
+from wcl_kernels.problem import BySide, Inputs, Scalar
 
 MAX_WIDTH = 4096
 MAX_ROWS = 2**23  # the indices and counts of twice as many anchors travel through the sweeps as float32
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-EMBEDDINGS = ("first", "second", "negatives", "guide_first", "guide_second", "guide_negatives")  # fields of `Inputs`
+Names = Any  # `Inputs` with, in the place of each tensor, what the loss's users call it
+
+
+def input_names(**names: str) -> Names:
+    return Inputs(**{"mask": "mask", "ids": "ids", "weights": "candidate_weight"} | names)  # type: ignore[arg-type]
+
+
+def shown(value: object) -> str:
+    """On one short line, whatever it holds."""
+    if hasattr(value, "shape"):
+        return f"<shape {tuple(value.shape)}>"
+    return repr(value) if isinstance(value, str) else " ".join(reprlib.repr(value).split())
 
 
 def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {shown(value)}")
     return value
 
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
+        raise TypeError(f"{name} must be True or False, got {shown(value)}")
     return value
 
 
 def _real(name: str, value: object, allowed: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
-        raise TypeError(f"{name} must be {allowed}, got {type(value).__name__} {value!r}")
+        raise TypeError(f"{name} must be {allowed}, got {type(value).__name__} {shown(value)}")
     return float(value)
 
 
@@ -87,7 +99,7 @@ def scheduled(name: str, value: Scalar) -> Scalar:
 
 def weight_function(name: str, value: object) -> object:
     if value is not None and not callable(value):
-        raise TypeError(f"{name} must be a function of a pair, got {type(value).__name__} {value!r}")
+        raise TypeError(f"{name} must be a function of a pair, got {type(value).__name__} {shown(value)}")
     return value
 
 
@@ -112,6 +124,12 @@ OPTIONS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+def option(name: str, value: Any) -> Any:
+    if name not in OPTIONS:
+        raise NotImplementedError(f"the option {name} has no check: add one to wcl_fast.checks.OPTIONS")
+    return OPTIONS[name](name, value)
+
+
 def _tensor(name: str, x: Any, first_name: str, first: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
@@ -123,7 +141,8 @@ def _tensor(name: str, x: Any, first_name: str, first: Tensor) -> None:
 
 def _embedding(name: str, x: Tensor, shapes: str) -> None:
     if x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+        hint = ". For embeddings with labels, use supcon_loss, or pass the labels as ids" if x.dim() == 1 else ""
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}{hint}")
     if not (x.dim() == 2 or (shapes and x.dim() == 3)):
         raise ValueError(
             f"{name} must be 2-D (batch, width){shapes and f' or 3-D {shapes}'}, got shape {tuple(x.shape)}"
@@ -137,23 +156,28 @@ def _mismatch(what: str, first_name: Any, first: Tensor, second_name: Any, secon
     return ValueError(f"{first_name} and {second_name} must have the same {what}, got shapes {shapes}")
 
 
-def embeddings(names: Any, inputs: Any, with_views: bool) -> None:
-    """Check the embeddings among the `Inputs` that have a name. Only the negatives may be missing."""
-    first, negatives = inputs.first, inputs.negatives
-    for field in EMBEDDINGS:
-        name, x = getattr(names, field), getattr(inputs, field)
-        extra = field in ("negatives", "guide_negatives")
-        if name is None or (extra and negatives is None):
-            continue
-        _tensor(name, x, names.first, first)
-        _embedding(name, x, "(batch, negatives, width)" if extra else "(batch, views, width)" if with_views else "")
-        if x.shape[0] != first.shape[0] and (not extra or x.dim() == 3):
-            raise _mismatch("number of rows", names.first, first, name, x)
-        leader = "guide_first" if field.startswith("guide") else "first"
-        if x.shape[-1] != getattr(inputs, leader).shape[-1]:
-            raise _mismatch("width", getattr(names, leader), getattr(inputs, leader), name, x)
-        if field == "guide_negatives" and x.shape[:-1] != negatives.shape[:-1]:
-            raise _mismatch("number of rows", names.negatives, negatives, name, x)
+def _one_encoder(names: BySide, sides: BySide, batch_name: str, batch: Tensor, with_views: bool) -> None:
+    """`batch` is the first input of the main encoder."""
+    views = "(batch, views, width)" if with_views else ""
+    for name, x, by_sample in zip(names, sides, BySide(True, True, False), strict=True):
+        if name is not None:
+            _tensor(name, x, batch_name, batch)
+            _embedding(name, x, views if by_sample else "(batch, negatives, width)")
+            if x.shape[0] != batch.shape[0] and (by_sample or x.dim() == 3):
+                raise _mismatch("number of rows", batch_name, batch, name, x)
+            if x.shape[-1] != sides.first.shape[-1]:
+                raise _mismatch("width", names.first, sides.first, name, x)
+
+
+def tensors(names: Names, inputs: Inputs, with_views: bool = False) -> None:
+    """Check all but the values of the inputs that have a name. Only the negatives and the keywords may be missing."""
+    main, guides = inputs.main(), inputs.guides()
+    main_names = names.main()._replace(negatives=None) if main.negatives is None else names.main()
+    _one_encoder(main_names, main, names.first, inputs.first, with_views)
+    _one_encoder(names.guides(), guides, names.first, inputs.first, with_views)
+    if guides.negatives is not None and guides.negatives.shape[:-1] != main.negatives.shape[:-1]:
+        raise _mismatch("number of rows", names.negatives, main.negatives, names.guide_negatives, guides.negatives)
+    _keywords(names, inputs)
 
 
 def _per_sample(name: str, x: Tensor, lengths: Sequence[int]) -> None:
@@ -162,7 +186,7 @@ def _per_sample(name: str, x: Tensor, lengths: Sequence[int]) -> None:
         raise ValueError(f"{name} must have shape {allowed}, got {tuple(x.shape)}")
 
 
-def samples(names: Any, inputs: Inputs) -> None:
+def _keywords(names: Names, inputs: Inputs) -> None:
     """Check the mask, the ids and the weights. The last two may go on over a matrix of negatives."""
     mask, ids, weights, negatives = inputs.mask, inputs.ids, inputs.weights, inputs.negatives
     batch = inputs.first.shape[0]
@@ -182,15 +206,17 @@ def samples(names: Any, inputs: Inputs) -> None:
         if weights.dtype == torch.bool or weights.is_complex():
             raise TypeError(f"{names.weights} must have a floating-point or integer dtype, got {weights.dtype}")
         _per_sample(names.weights, weights, lengths)
-        if _is_readable(weights):
-            bad = ~((weights >= 0) & weights.isfinite())
-            if mask is not None:
-                bad[:batch] &= mask
-            if bad.any():
-                at = int(bad.nonzero()[0])
-                raise ValueError(
-                    f"{names.weights} must be finite and at least 0, got {weights[at].item()} at index {at}"
-                )
+
+
+def weight_values(names: Names, inputs: Inputs) -> None:
+    weights, mask = inputs.weights, inputs.mask
+    if weights is not None and _is_readable(weights):
+        bad = ~((weights >= 0) & weights.isfinite())
+        if mask is not None:
+            bad[: len(mask)] &= mask
+        if bad.any():
+            at = int(bad.nonzero()[0])
+            raise ValueError(f"{names.weights} must be finite and at least 0, got {weights[at].item()} at index {at}")
 
 
 def row_count(name: Any, rows: int, least: int = 1) -> None:

@@ -1,10 +1,13 @@
 """Collectives over batches whose ranks hold different numbers of rows."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from wcl_kernels.problem import Inputs
 
 
 class Shards(NamedTuple):
@@ -42,6 +45,26 @@ class Shards(NamedTuple):
     def sum(self, local: Tensor) -> Tensor:
         """Add a tensor over the ranks, with gradient."""
         return _sum_op(local, self.group_name)
+
+
+class Spread(NamedTuple):
+    """How a call's rows are spread over the ranks."""
+
+    samples: Shards | None  # None on one rank
+    negatives: Shards | None  # None also if each rank has its own
+
+    def gathered(self, inputs: Inputs, gather: Callable[[Shards, Tensor], Tensor] = Shards.gather) -> Inputs:
+        """The inputs of all ranks."""
+        by_sample: Any = Inputs(*[self.samples] * len(Inputs._fields))  # type: ignore[arg-type]
+        extra = self.negatives
+        shards = by_sample._replace(negatives=extra, guide_negatives=extra, negative_ids=extra, negative_weights=extra)
+        return Inputs(*[x if x is None or of is None else gather(of, x) for x, of in zip(inputs, shards, strict=True)])  # type: ignore[arg-type]
+
+    def anchor_gather(self, views: int) -> Callable[[Tensor], Tensor] | None:
+        return None if self.samples is None else self.samples.repeated(views).gather
+
+
+ONE_RANK = Spread(None, None)
 
 
 def shards_of(group: Any, counts: tuple[int, ...]) -> Shards:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from wcl_fast import agreement, checks, distributed
 from wcl_fast.losses.softmax import VIEWS
 from wcl_fast.losses.towers import info_nce_loss
-from wcl_fast.rows import unit_rows
+from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs
 
 BankSize = int | Sequence[int]
@@ -95,7 +95,7 @@ class MemoryBank(nn.Module):
     ) -> distributed.Shards | None:
         """All ranks go on, or all raise. Returns how the keys are spread over them, if they are gathered."""
 
-        def check_and_describe() -> dict[str, Any]:
+        def check_and_describe() -> agreement.Description:
             self._check(inputs, per_batch)
             return agreement.describe("NTXentLoss with a memory bank", VIEWS, inputs, {})
 
@@ -116,8 +116,7 @@ class MemoryBank(nn.Module):
                     f"{name} cannot be used with a memory bank, which keeps only embeddings. "
                     "Keep a queue of your own, and pass it to info_nce_loss with in_batch=False"
                 )
-        checks.embeddings(VIEWS, inputs, with_views=False)
-        checks.samples(VIEWS, inputs)
+        checks.tensors(VIEWS, inputs)
         width = self.bank.shape[1]
         if width and width != inputs.first.shape[1]:
             raise ValueError(f"z1 must have the memory bank's width, {width}, got shape {tuple(inputs.first.shape)}")

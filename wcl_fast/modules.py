@@ -22,7 +22,7 @@ class Loss(nn.Module):
     def __init__(self, common: Common, **own: Any) -> None:
         super().__init__()
         for name, value in own.items():
-            checks.OPTIONS[name](name, value)
+            checks.option(name, value)
         settings = own | options.complete(common)
         self._option_names = tuple(settings)
         for name, value in settings.items():

@@ -47,7 +47,7 @@ def sqrt(x: Any) -> Any:
 
 def abs(x: Any) -> Any:
     """The absolute value."""
-    return _call("absolute", torch.abs, builtins.abs, x)
+    return _call("abs", torch.abs, builtins.abs, x)
 
 
 def sigmoid(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The schedule as PyTorch operators, which `torch.compile` calls without tracing into them."""
+"""A back end's steps as PyTorch operators, which `torch.compile` calls without tracing into them."""
 
 import json
 from collections.abc import Sequence
@@ -7,18 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_fast import schedule
-from wcl_fast.distributed import Shards
-from wcl_fast.schedule import Job
+from wcl_fast import backends
+from wcl_fast.distributed import Shards, Spread
+from wcl_fast.profiling import nvtx_range
 from wcl_fast.tracing import constant_when_compiled
-from wcl_kernels import problem
+from wcl_kernels import backend, problem
 from wcl_kernels.expression import Step
 from wcl_kernels.maths import LOSSES
-from wcl_kernels.problem import BySide, Findings, Inputs, Layout, Numbers, Spec, Trained, padded
+from wcl_kernels.problem import BySide, Inputs, Layout, Numbers, PerInput, Request, padded
+
+NO_FORWARD_MODE = (
+    'the fast back ends have no forward-mode derivative, batched gradients or torch.func; use backend="reference"'
+)
 
 
 class Settings(NamedTuple):
-    """The operators' arguments after the tensors of `Trained` and of `Inputs`."""
+    """The operators' arguments after the tensors of `PerInput` and of `Inputs`."""
 
     option_tensors: Sequence[Tensor]
     choices: str  # JSON: see `_choices`
@@ -29,12 +33,12 @@ class Settings(NamedTuple):
 
 _ARGUMENTS = ", ".join(
     [
-        *(f"Tensor? own_{name}" for name in Trained._fields),
+        *(f"Tensor? own_{name}" for name in PerInput._fields),
         *(f"Tensor? {name}" for name in Inputs._fields),
         "Tensor[] option_tensors, str choices, float[] numbers, SymInt[] sample_counts, SymInt[] negative_counts",
     ]
 )
-_TRAINED, _TENSORS = len(Trained._fields), len(Trained._fields) + len(Inputs._fields)
+_TRAINED, _TENSORS = len(PerInput._fields), len(PerInput._fields) + len(Inputs._fields)
 
 
 @constant_when_compiled
@@ -42,27 +46,29 @@ def _choices(*values: Any) -> str:
     return json.dumps(values)
 
 
-def evaluate(job: Job, trained: Trained) -> Tensor:
-    scale, bias, options, constants = job.numbers
-    spec = job.spec._replace(layout=tuple(job.spec.layout), steps=tuple([tuple(step) for step in job.spec.steps]))  # type: ignore[arg-type, misc]
-    group = (job.samples.group_name, job.samples.rank) if job.samples else ("", 0)
+def evaluate(request: Request, inputs: Inputs, numbers: Numbers, trained: PerInput, spread: Spread) -> Tensor:
+    (scale, bias, options, constants), (samples, negatives) = numbers, spread
+    as_tuples: Any = {"layout": tuple(request.layout), "wanted": tuple(request.wanted)}
+    plain = request._replace(**as_tuples, steps=tuple([tuple(step) for step in request.steps]))  # type: ignore[misc]
+    group = (samples.group_name, samples.rank) if samples else ("", 0)
     tensor_options = tuple([isinstance(value, Tensor) for value in options])
     settings = Settings(
         option_tensors=[value for value in options if isinstance(value, Tensor)],
-        choices=_choices(tuple(spec), tuple(job.wanted), tensor_options, *group),
+        choices=_choices(tuple(plain), tensor_options, *group),
         numbers=[0.0 if isinstance(value, Tensor) else value for value in (scale, bias, *options, *constants)],
-        sample_counts=list(job.samples.counts) if job.samples else [],
-        negative_counts=list(job.negatives.counts) if job.negatives else [],
+        sample_counts=list(samples.counts) if samples else [],
+        negative_counts=list(negatives.counts) if negatives else [],
     )
-    return forward_op(*trained, *[x if x is None else x.detach() for x in job.inputs], *settings)[0]
+    return forward_op(*trained, *[x if x is None else x.detach() for x in inputs], *settings)[0]
 
 
-def _unpack(arguments: Sequence[Any]) -> tuple[Job, Trained]:
-    trained, inputs = Trained(*arguments[:_TRAINED]), Inputs(*arguments[_TRAINED:_TENSORS])
+def _unpack(arguments: Sequence[Any]) -> tuple[Request, Inputs, Numbers, PerInput, Spread]:
+    trained, inputs = PerInput(*arguments[:_TRAINED]), Inputs(*arguments[_TRAINED:_TENSORS])
     settings = Settings(*arguments[_TENSORS:])
-    fields, wanted, tensor_options, group_name, rank = json.loads(settings.choices)
-    spec = Spec(*fields)
-    spec = spec._replace(layout=Layout(*spec.layout), steps=tuple(Step(name, tuple(of)) for name, of in spec.steps))
+    fields, tensor_options, group_name, rank = json.loads(settings.choices)
+    request = Request(*fields)
+    steps = tuple(Step(name, tuple(operands)) for name, operands in request.steps)
+    request = request._replace(layout=Layout(*request.layout), wanted=PerInput(*request.wanted), steps=steps)
 
     scale, bias, *rest = settings.numbers
     tensors = iter(settings.option_tensors)
@@ -70,46 +76,47 @@ def _unpack(arguments: Sequence[Any]) -> tuple[Job, Trained]:
     numbers = Numbers(
         scale if trained.scale is None else trained.scale,
         bias if trained.bias is None else trained.bias,
-        LOSSES[spec.loss].options(*options),
+        LOSSES[request.loss].options(*options),
         tuple(rest[len(options) :]),
     )
     samples, negatives = (
         Shards(group_name, rank, tuple(counts)) if counts else None
         for counts in (settings.sample_counts, settings.negative_counts)
     )
-    return Job(spec, inputs, numbers, Trained(*wanted), samples, negatives), trained
+    return request, inputs, numbers, trained, Spread(samples, negatives)
 
 
 @torch.library.custom_op("wcl_fast::loss", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
 def forward_op(*arguments: Any) -> list[Tensor]:
-    """The loss, the stats, the scalars, and any pulls. The operands are made again for the backward pass."""
-    job = schedule.read_numbers(_unpack(arguments)[0])
-    loss, _, found = schedule.forward(schedule.plan_for(job), job.inputs, job.numbers)
-    return [loss, found.stats, found.scalars, *(pull for pull in found.pulls if pull is not None)]
+    """The loss, the stats, the scalars, and any grad_accs. The operands are made again for the backward pass."""
+    request, inputs, numbers, _, spread = _unpack(arguments)
+    plan, numbers = backends.plan_for(request, backends.shapes_of(inputs, spread), numbers)
+    loss, work = backend.forward(plan, inputs, numbers, nvtx_range)
+    return [loss, work.stats, work.scalars, *(x for x in work.grad_accs if x is not None)]
 
 
 @forward_op.register_fake
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
-    job, trained = _unpack(arguments)
-    backend, layout, inputs = schedule.backend_module(job.spec.backend), job.spec.layout, job.inputs
-    double = any(x is not None and x.dtype == torch.float64 for x in inputs)
+    request, inputs, numbers, trained, spread = _unpack(arguments)
+    chosen, layout, shapes = backends.backend_named(request.backend), request.layout, backends.shapes_of(inputs, spread)
 
     def empty(*shape: Any) -> Tensor:
-        return inputs.first.new_empty(shape, dtype=torch.float64 if double else torch.float32)
+        return inputs.first.new_empty(shape, dtype=shapes.float_dtype)
 
-    batch, width = inputs.first.shape
-    sizes = problem.side_sizes(layout, batch, None if inputs.negatives is None else inputs.negatives.shape[0])
-    heights = [None if size is None else padded(size, backend.ROW_PADDING) for size in sizes]
+    sizes = problem.side_sizes(
+        layout, shapes.samples.total, None if shapes.negatives is None else shapes.negatives.total
+    )
+    heights = [None if size is None else padded(size, chosen.ROW_PADDING) for size in sizes]
     anchors = layout.views * layout.directions * trained.first.shape[0]
     outputs = [
-        empty(anchors) if job.spec.reduction == "none" else empty(),
-        empty(problem.stats_rows(LOSSES[job.spec.loss]).end, sum(height for height in heights if height is not None)),
-        empty(backend.scalars_size(job.spec)),
+        empty(anchors) if request.reduction == "none" else empty(),
+        empty(problem.stats_rows(LOSSES[request.loss]).end, sum(height for height in heights if height is not None)),
+        empty(chosen.scalars_size(request)),
     ]
-    if schedule.pulls_early(job):
-        pulled = problem.pulled_sides(layout, job.wanted, inputs.negatives is not None)
+    if chosen.is_early(request, shapes, problem.regime_of(request, shapes, numbers)):
+        needed = problem.sides_needing_grad(layout, request.wanted, inputs.negatives is not None)
         outputs += [
-            empty(1, height, backend.padded_width(width)) for height, has in zip(heights, pulled, strict=True) if has
+            empty(1, n, chosen.padded_width(shapes.width)) for n, has in zip(heights, needed, strict=True) if has
         ]
     return outputs
 
@@ -118,22 +125,22 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     "wcl_fast::loss_backward", mutates_args=(), schema=f"(Tensor upstream, Tensor[] kept, {_ARGUMENTS}) -> Tensor[]"
 )
 def backward_op(upstream: Tensor, kept: list[Tensor], *arguments: Any) -> list[Tensor]:
-    job, trained = _unpack(arguments)
-    job = schedule.read_numbers(job)
-    plan, (stats, scalars, *pulls) = schedule.plan_for(job), kept
+    request, inputs, numbers, trained, spread = _unpack(arguments)
+    plan, numbers = backends.plan_for(request, backends.shapes_of(inputs, spread), numbers)
     with plan.running():
-        operands, _ = plan.prepare(job.inputs, job.numbers)
-    by_side = BySide(*(pulls.pop(0) if pulls and side and side.pulled else None for side in plan.sides))
-    gradients = schedule.backward(
-        plan, trained, job.numbers, operands, Findings(stats, scalars, by_side), upstream, job.samples
+        work = plan.prepare(inputs, numbers)
+    work.stats, work.scalars, *made = kept
+    work.grad_accs = BySide(
+        *(made.pop(0) if made and side and side.needs_grad else None for side in plan.problem.sides)
     )
+    gradients = backend.backward(plan, work, trained, upstream, spread.anchor_gather(request.layout.views), nvtx_range)
     return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
 
 @backward_op.register_fake
 def _backward_shapes(upstream: Tensor, kept: list[Tensor], *arguments: Any) -> list[Tensor]:
-    job, trained = _unpack(arguments)
-    return [x.new_empty(x.shape) for x, wanted in zip(trained, job.wanted, strict=True) if wanted]
+    request, _, _, trained, _ = _unpack(arguments)
+    return [x.new_empty(x.shape) for x, wanted in zip(trained, request.wanted, strict=True) if wanted]
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -145,11 +152,18 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
+    refuse_batched(upstream[0])
     saved = ctx.saved_tensors
     kept, tensors, options = saved[: ctx.kept], saved[ctx.kept :][:_TENSORS], saved[ctx.kept :][_TENSORS:]
     found = iter(backward_op(upstream[0], list(kept), *tensors, *ctx.settings._replace(option_tensors=list(options))))
     others = [[None] * len(needs) if isinstance(needs, list) else None for needs in ctx.needs_input_grad[_TRAINED:]]
     return *(next(found) if wanted else None for wanted in ctx.wanted), *others
+
+
+def refuse_batched(upstream: Tensor) -> None:
+    """`is_grads_batched` hides a dimension in the upstream gradient, which the back ends would not see."""
+    if torch._C._functorch.is_legacy_batchedtensor(upstream) or torch._C._functorch.is_batchedtensor(upstream):
+        raise RuntimeError(NO_FORWARD_MODE)
 
 
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> None:

@@ -4,14 +4,12 @@ The function is called once with symbols in place of tensors, and each operation
 no source text, and is repeated in every call of a loss, so a number that has changed is never stale.
 """
 
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from torch import Tensor
-
-from wcl_kernels.expression import LEAF, LEAST_WEIGHT, Step, WeightInputs
+from wcl_fast import checks
+from wcl_kernels.expression import LEAF, Step, WeightInputs
 
 MOST_STEPS = 200
 
@@ -66,6 +64,13 @@ def apply(operation: str, *values: Any, conditions: int = 0, is_condition: bool 
     return tape.add(operation, tuple([operand.index for operand in operands]), is_condition)
 
 
+def _method(operation: str, swapped: bool = False, **kinds: Any) -> Any:
+    def method(self: "Symbol", other: Any) -> "Symbol":
+        return apply(operation, *((other, self) if swapped else (self, other)), **kinds)
+
+    return method
+
+
 class Symbol:
     """A value that differs from pair to pair."""
 
@@ -88,17 +93,14 @@ class Symbol:
             raise TypeError("it adds or multiplies two comparisons; combine them with & or |")
         return apply(operation, self.tape.as_number(self), self.tape.as_number(other))
 
-    def __sub__(self, other: Any) -> "Symbol":
-        return apply("subtract", self, other)
-
-    def __rsub__(self, other: Any) -> "Symbol":
-        return apply("subtract", other, self)
-
-    def __truediv__(self, other: Any) -> "Symbol":
-        return apply("divide", self, other)
-
-    def __rtruediv__(self, other: Any) -> "Symbol":
-        return apply("divide", other, self)
+    __sub__, __rsub__ = _method("subtract"), _method("subtract", swapped=True)
+    __truediv__, __rtruediv__ = _method("divide"), _method("divide", swapped=True)
+    __pow__, __rpow__ = _method("power"), _method("power", swapped=True)
+    __lt__, __gt__ = _method("less", is_condition=True), _method("less", swapped=True, is_condition=True)
+    __le__, __ge__ = _method("at_most", is_condition=True), _method("at_most", swapped=True, is_condition=True)
+    __eq__ = _method("equal", is_condition=True)
+    __and__ = _method("both", conditions=2, is_condition=True)
+    __or__ = _method("either", conditions=2, is_condition=True)
 
     def __neg__(self) -> "Symbol":
         return apply("subtract", 0, self)
@@ -107,37 +109,10 @@ class Symbol:
         return self
 
     def __abs__(self) -> "Symbol":
-        return apply("absolute", self)
-
-    def __pow__(self, exponent: Any) -> "Symbol":
-        return apply("power", self, exponent)
-
-    def __rpow__(self, base: Any) -> "Symbol":
-        return apply("power", base, self)
-
-    def __lt__(self, other: Any) -> "Symbol":
-        return apply("less", self, other, is_condition=True)
-
-    def __le__(self, other: Any) -> "Symbol":
-        return apply("at_most", self, other, is_condition=True)
-
-    def __gt__(self, other: Any) -> "Symbol":
-        return apply("less", other, self, is_condition=True)
-
-    def __ge__(self, other: Any) -> "Symbol":
-        return apply("at_most", other, self, is_condition=True)
-
-    def __eq__(self, other: Any) -> "Symbol":  # type: ignore[override]
-        return apply("equal", self, other, is_condition=True)
+        return apply("abs", self)
 
     def __ne__(self, other: Any) -> "Symbol":  # type: ignore[override]
         return ~(self == other)
-
-    def __and__(self, other: Any) -> "Symbol":
-        return apply("both", self, other, conditions=2, is_condition=True)
-
-    def __or__(self, other: Any) -> "Symbol":
-        return apply("either", self, other, conditions=2, is_condition=True)
 
     def __invert__(self) -> "Symbol":
         return apply("opposite", self, conditions=1, is_condition=True)
@@ -164,7 +139,10 @@ class _SymbolicPair:
         return self._tape.add(LEAF, (WeightInputs._fields.index(name),))
 
 
-def trace(function: Callable[[Any], Any], guided: bool) -> Weight:
+def trace(function: Callable[[Any], Any] | None, guided: bool) -> Weight:
+    if function is None:
+        return NO_WEIGHT
+    checks.option("pair_weight", function)
     tape = _Tape()
     try:
         result = function(_SymbolicPair(tape, guided))
@@ -179,8 +157,3 @@ def trace(function: Callable[[Any], Any], guided: bool) -> Weight:
     # A plan is found by the steps alone, so they must settle how many constants there are.
     constants = [step for step in steps if step.operation == LEAF and step.operands[0] >= len(WeightInputs._fields)]
     return Weight(steps, tuple(tape.constants[: len(constants)]))
-
-
-def usable_weights(results: Tensor, weighed: Tensor) -> Tensor:
-    """A function's results: NaN where they are negative, and 0 where they are tiny or the pair is not `weighed`."""
-    return results.masked_fill(results < LEAST_WEIGHT, 0).where(results >= 0, math.nan).where(weighed, 0)

@@ -48,7 +48,7 @@ def _log1p_exp(x: Tensor) -> Tensor:
 
 def _nan_unless_finite(x: Tensor) -> Tensor:
     """Zeros, to carry a NaN into a result that would not show it."""
-    return torch.where(x.isfinite(), 0, math.nan)
+    return torch.zeros_like(x).where(x.isfinite(), math.nan)
 
 
 def _checked(weights: Tensor) -> Tensor:

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_fast.call import Call
+from wcl_fast import checks
+from wcl_fast.arguments import checked_call
 from wcl_fast.losses.softmax import WCL_INPUTS
-from wcl_fast.rows import unit_rows
+from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs, Scalar
 
 
@@ -38,17 +39,15 @@ def wcl_weights(
         >>> wcl_fast.wcl_weights(z, z, z, z, anchors=[0])
         tensor([[0.0000, 1.5000, 0.0000, 1.5000]])
     """
-    inputs, options = (
-        Inputs(z1, z2, guide_first=b1, guide_second=b2),
-        {"temperature": temperature, "difficulty": difficulty},
-    )
-    call = Call("wcl_weights", WCL_INPUTS, inputs, options, {"backend": "torch"})
-    t = call.scalar("temperature")
-    index = _anchor_index(anchors, 2 * call.batch).to(call.device)
+    inputs = Inputs(z1, z2, guide_first=b1, guide_second=b2)
+    options = {"temperature": temperature, "difficulty": difficulty}
+    call = checked_call("wcl_weights", WCL_INPUTS, inputs, options, {"backend": "torch"})
+    t = call.number(call.options["temperature"])
+    index = _anchor_index(anchors, 2 * call.batch).to(z1.device)
     excluded = torch.stack([index, (index + call.batch) % (2 * call.batch)], 1)
 
     def scores(first: Tensor, second: Tensor) -> Tensor:
-        z = unit_rows(torch.cat([first.to(call.dtype), second.to(call.dtype)]))
+        z = unit_rows(torch.cat([first.to(call.kind.dtype), second.to(call.kind.dtype)]))
         cos = z[index] @ z.T
         if difficulty == "distance":
             return F.normalize(cos.mul_(-2).add_(2).clamp_min_(0).scatter_(1, excluded, 0), dim=1)
@@ -63,7 +62,7 @@ def _anchor_index(anchors: Tensor | Sequence[int], rows: int) -> Tensor:
     try:
         index = torch.as_tensor(anchors)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"anchors must be a sequence of integer row indices, got {anchors!r}") from error
+        raise TypeError(f"anchors must be a sequence of integer row indices, got {checks.shown(anchors)}") from error
     if index.dim() != 1:
         raise ValueError(f"anchors must be 1-D, got shape {tuple(index.shape)}")
     if len(index) and (index.is_floating_point() or index.is_complex() or index.dtype == torch.bool):

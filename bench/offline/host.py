@@ -14,7 +14,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from wcl_kernels import products
+from wcl_kernels.gpu.host import products
 
 Step = Callable[[], object]
 

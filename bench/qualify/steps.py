@@ -13,8 +13,9 @@ from bench import parity, tune
 from bench.cases import CASES, RANK
 from bench.timing import measure
 from bench.timing.measure import DEVICE, Outputs, Record, Workload
-from wcl_kernels import runtime, tiles
-from wcl_kernels.tiles import Tile
+from wcl_kernels import tiles
+from wcl_kernels.gpu.host import runtime
+from wcl_kernels.tiles import TileConfig
 
 TILE_ERROR = 2e-3  # between two tilings in "fast" precision, whose half-precision gradients round apart
 
@@ -133,7 +134,7 @@ def tile_trial(workload: Sequence[Any], triangle: bool, sweep: int, candidate: i
             expected = step()
         keys, arch = list(launched.values())[sweep], runtime.architecture()
         options = [*tune.candidates(arch, keys[0]), tiles.choose(arch, keys)]
-        tile: Tile = options[candidate]
+        tile: TileConfig = options[candidate]
         if triangle and keys[0].startswith("two-way") and tile.rows % tile.columns:
             return {"skipped": "this tile would turn the triangle off"}
         with tiles.tuned(tiles={keys[0]: tile}):

@@ -11,7 +11,7 @@ from bench.timing import report
 from bench.timing.implementations import PEERS
 from bench.timing.measure import MIB, Record
 from wcl_kernels import tiles
-from wcl_kernels.tiles import Tile
+from wcl_kernels.tiles import TileConfig
 
 WORTHWHILE = 0.98  # a candidate must beat the table's tile by more than timing noise
 
@@ -49,14 +49,14 @@ def _targets(results: Sequence[Record]) -> str:
     return markdown(["H100 target", "Limit", "Measured"], rows)
 
 
-def winners(records: Sequence[Record]) -> dict[str, dict[str, Tile]]:
+def winners(records: Sequence[Record]) -> dict[str, dict[str, TileConfig]]:
     """For each key whose own tile was timed, a candidate that clearly beats it."""
     trials = [(r["arguments"]["candidate"], r["result"]) for r in records if "seconds" in r.get("result", {})]
-    found: dict[str, dict[str, Tile]] = {}
+    found: dict[str, dict[str, TileConfig]] = {}
     for present in (trial for candidate, trial in trials if candidate < 0):
         best = min((trial for _, trial in trials if trial["key"] == present["key"]), key=lambda trial: trial["seconds"])
         if best["seconds"] < WORTHWHILE * present["seconds"] and best["tile"] != present["tile"]:
-            found.setdefault(f"sm_{best['arch']}", {})[best["key"]] = Tile(*best["tile"])
+            found.setdefault(f"sm_{best['arch']}", {})[best["key"]] = TileConfig(*best["tile"])
     return found
 
 

@@ -1,4 +1,4 @@
-"""The maths of each loss, and the Triton kernels that run it.
+"""The maths of each loss, and the two back ends that run it: `tiled` in PyTorch, and `gpu` in Triton.
 
-Importing the package, `losses`, `maths`, `op`, `expression` or `problem` does not load Triton.
+`backend` is the contract between a call and either of them. Only `gpu` loads Triton.
 """

@@ -4,8 +4,11 @@ The operations are written as a loss's maths is, so that one source serves PyTor
 numbers are not in the steps. They are run-time arguments, so a changed one needs no new kernel.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 from wcl_kernels import op
 from wcl_kernels.maths import Value
@@ -21,7 +24,7 @@ class WeightInputs(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An operation of this module on the results of earlier steps. The last step's result is the weight."""
+    """One of `OPERATIONS` on the results of earlier steps. The last step's result is the weight."""
 
     operation: str
     operands: tuple[int, ...]
@@ -43,6 +46,11 @@ def evaluate(steps: Sequence[Step], inputs: WeightInputs, constants: Sequence[Va
     return results[-1]
 
 
+def usable_weights(results: Tensor, weighed: Tensor) -> Tensor:
+    """A function's results: NaN where they are negative, and 0 where they are tiny or the pair is not `weighed`."""
+    return results.masked_fill(results < LEAST_WEIGHT, 0).where(results >= 0, math.nan).where(weighed, 0)
+
+
 def add(a: Value, b: Value) -> Value:
     return a + b
 
@@ -57,10 +65,6 @@ def multiply(a: Value, b: Value) -> Value:
 
 def divide(a: Value, b: Value) -> Value:
     return a / b
-
-
-def power(a: Value, b: Value) -> Value:
-    return op.power(a, b)
 
 
 def less(a: Value, b: Value) -> Value:
@@ -87,36 +91,6 @@ def opposite(a: Value) -> Value:
     return a == 0
 
 
-def absolute(a: Value) -> Value:
-    return op.abs(a)
-
-
-def exp(a: Value) -> Value:
-    return op.exp(a)
-
-
-def log(a: Value) -> Value:
-    return op.log(a)
-
-
-def sqrt(a: Value) -> Value:
-    return op.sqrt(a)
-
-
-def sigmoid(a: Value) -> Value:
-    return op.sigmoid(a)
-
-
-def minimum(a: Value, b: Value) -> Value:
-    return op.minimum(a, b)
-
-
-def maximum(a: Value, b: Value) -> Value:
-    return op.maximum(a, b)
-
-
-def where(condition: Value, a: Value, b: Value) -> Value:
-    return op.where(condition, a, b)
-
-
-OPERATIONS = {name: value for name, value in globals().items() if getattr(value, "__module__", "") == __name__}
+_OWN = (add, subtract, multiply, divide, less, at_most, equal, both, either, opposite)
+FROM_OP = ("abs", "exp", "log", "maximum", "minimum", "power", "sigmoid", "sqrt", "where")
+OPERATIONS = {function.__name__: function for function in _OWN} | {name: getattr(op, name) for name in FROM_OP}

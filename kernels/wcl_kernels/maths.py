@@ -3,10 +3,13 @@
 A loss sums some *terms* over each anchor's candidates, and a *last step* turns the sums into the anchor's loss.
 Its functions are element-wise, and use only arithmetic, named tuples, numbers, `op` and one another. They run as
 they are on PyTorch tensors, and `translate` compiles the same source for Triton. The loops around them own the
-masks, the weights, the running peaks, the sums and the count of candidates.
+masks, the weights, the running maxima, the sums and the count of candidates.
 """
 
+import functools
+import itertools
 import math
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_type_hints
@@ -16,7 +19,9 @@ Record = Any  # a named tuple of values
 
 LN2 = math.log(2)
 LOG2E = 1 / LN2
-NO_PEAK = -1e30  # the peak of an empty sum; finite, so that differences of peaks are never NaN
+NO_MAX = -1e30  # the largest logit of an empty sum; finite, so that differences of maxima are never NaN
+DLOGIT_RANGE = 2.0**14  # the largest dlogit once scaled, so that two of them add up in a float16
+LEAST_CEILING = 1e-30
 
 
 class Nothing(NamedTuple):
@@ -31,16 +36,16 @@ class Pair(NamedTuple):
     positive: Value  # the cosine of the anchor's positive
     logit: Value  # scale · cos + bias
     exponent: Value  # log₂ e
-    e: Value  # exp(scale · cos), in units of the anchor's peak
-    guide_e: Value  # the same under the guide, in units of its own peak
+    e: Value  # exp(scale · cos − the anchor's row_max)
+    guide_e: Value  # the same under the guide, with its own maximum
     alike: Value  # 1 if the two have one id and otherwise 0, in a loss with `by_id`
     column: Value  # the candidate's index
     norms: Record  # what the first pass found for the anchor, in a loss with two
     options: Record
 
 
-class Peaks(NamedTuple):
-    """Base-2 logits, one for each encoder."""
+class RowMax(NamedTuple):
+    """An anchor's largest base-2 logit under each encoder."""
 
     main: Value
     guide: Value
@@ -50,7 +55,7 @@ class Anchor(NamedTuple):
     """What a last step knows besides the sums."""
 
     positive: Value  # the logit of its positive
-    peak: Value  # the logit at which `Pair.e` is 1
+    row_max: Value  # the logit at which `Pair.e` is 1
     candidates: Value  # N: how many pairs were summed
     scale: Value  # 1/t
     options: Record
@@ -74,23 +79,38 @@ def returned_type(function: Callable[..., Record]) -> Any:
     return get_type_hints(function)["return"]
 
 
+@functools.cache
+def names_read(*functions: Callable[..., Any] | None) -> frozenset[str]:
+    """The fields and globals that some functions and their helpers name. So a loss need not declare what it reads."""
+    names: set[str] = set()
+    for function in filter(None, functions):
+        if function.__closure__ or function.__name__ == "<lambda>":
+            raise ValueError(f"Triton cannot compile {function.__qualname__}: define it at the top level of a module")
+        own = function.__code__.co_names
+        helpers = [each for name in own if isinstance(each := function.__globals__.get(name), types.FunctionType)]
+        names.update(own, names_read(*(helper for helper in helpers if helper is not function)))
+    return frozenset(names)
+
+
 @dataclass(frozen=True, eq=False)
 class Pass:
     """One sweep over the pairs. It takes its name, in tile tables and profiles, from `terms`."""
 
     terms: Callable[[Pair], Record]
-    # The sums once the anchor's peaks have risen: (sums, old peaks − new peaks, options). A pass that has this
-    # finds the peaks that keep `Pair.e` finite, and a later pass keeps them.
-    rescale: Callable[[Record, Peaks, Record], Record] | None = None
-    guide_peak: bool = False  # `Pair.guide_e` is used, and needs a peak too
+    # The sums once the anchor's maxima have risen: (sums, old maxima − new maxima, options). A pass that has this
+    # finds the maxima that keep `Pair.e` finite, and a later pass keeps them.
+    rescale: Callable[[Record, RowMax, Record], Record] | None = None
     ignored_at: float = -math.inf  # the cosine at which every term is 0: the loops give it to the pairs they leave out
     picks: bool = False  # instead of summing, keep the `column` with the largest `key`
-    reads_options: bool = False
     per_encoder: bool = False  # its two terms are one function, of the main encoder's pair and then of the guide's
 
     @property
     def name(self) -> str:
         return self.terms.__name__
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return names_read(self.terms, self.rescale)
 
 
 LOSSES: dict[str, "PairLoss"] = {}  # every PairLoss by name, which is how an operator's arguments carry one
@@ -101,29 +121,49 @@ class PairLoss:
     name: str
     sums: Pass
     last_step: Callable[[Record, Anchor], Outcome]
-    slopes: Any = Nothing  # the type of `Outcome.slopes`; `Nothing` if there is no gradient
+    slopes: Any  # the type of `Outcome.slopes`; `Nothing` if there is no gradient
     options: Any = Nothing  # a named tuple of numbers that are not negative
     first_pass: Pass | None = None
     norms: Callable[[Record], Record] | None = None  # from the first pass's sums to `Pair.norms`
-    counts: bool = False  # the last step reads `Anchor.candidates`
     by_id: bool = False  # pairs with one id stay in the sums, as `Pair.alike`
     fixed_slopes: Record = None  # the slopes, if they are known before the sums: one sweep can then do it all
     steepness: Callable[[Record], Value] = lambda options: 1.0  # the highest power of `Pair.e` in the last pass
 
     def __post_init__(self) -> None:
-        if unknown := set(self.slopes._fields) - set(returned_type(self.sums.terms)._fields):
-            raise ValueError(f"the slopes of {self.name} must be named after its terms, got {sorted(unknown)}")
+        unknown = set(self.slopes._fields) - set(returned_type(self.sums.terms)._fields)
+        before_maxima = itertools.takewhile(lambda each: each.rescale is None, self.passes)
+        demands = {
+            f"name its slopes after its terms, got {sorted(unknown)}": unknown,
+            "give a `rescale` to the first pass that reads an exponential": any(
+                each.reads & {"e", "exponent", "guide_e"} for each in before_maxima
+            ),
+            "have both a `first_pass` and `norms`, or neither": (self.first_pass is None) != (self.norms is None),
+            "set `by_id` to read `pair.alike`": "alike" in self.sums.reads and not self.by_id,
+            "name the type of its `options` to read them": "options" in self.reads and self.options is Nothing,
+            "have a name of its own": self.name in LOSSES,
+        }
+        for demand, is_broken in demands.items():
+            if is_broken:
+                raise ValueError(f"the loss {self.name} must {demand}")
         LOSSES[self.name] = self
 
-    @property
+    @functools.cached_property
     def passes(self) -> tuple[Pass, ...]:
         return (self.sums,) if self.first_pass is None else (self.first_pass, self.sums)
 
-    @property
+    @functools.cached_property
+    def reads(self) -> frozenset[str]:
+        return names_read(self.last_step, self.norms).union(*(each.reads for each in self.passes))
+
+    @functools.cached_property
     def exponential(self) -> bool:
         """Whether the terms use `Pair.e`."""
-        return self.sums.rescale is not None or (self.first_pass is not None and self.first_pass.rescale is not None)
+        return any(each.rescale is not None for each in self.passes)
 
     @property
     def norms_type(self) -> Any:
         return Nothing if self.norms is None else returned_type(self.norms)
+
+    def options_of(self, sweep_pass: Pass) -> Any:
+        """`Nothing` for a pass that reads none, so that losses with other options can share its kernels."""
+        return self.options if sweep_pass.reads & {"options", *self.options._fields} else Nothing

@@ -1,25 +1,24 @@
-"""What one call has to compute, as both fast back ends see it: which rows meet which, and where their numbers live.
+"""What one call asks for, as both fast back ends see it: which rows meet which, and where their numbers live.
 
 All embeddings become rows of one matrix of *operands*, in up to three *sides*: the first input (with the second
 alternating in it, for two views), the second input, and the extra negatives. A matrix of *stats* has a column for
 each of those rows. Across ranks the matrices hold the whole batch, and a rank works out only its *own* rows.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from wcl_kernels.expression import Step
-from wcl_kernels.maths import LOSSES, PairLoss, Peaks, Record, Value
+from wcl_kernels.maths import LOSSES, PairLoss, Pass, Record, RowMax, Value
 
 Scalar = float | Tensor
-Ranges = Callable[[str], AbstractContextManager[Any]]  # names a stretch of work for a profiler
 
-COEFFICIENT_RANGE = 2.0**14  # the largest ∂loss/∂logit once scaled, so that two of them add up in a float16
-LEAST_CEILING = 1e-30
+# With 1/t between these limits, exponentials, their squares and their sums all fit in float32,
+# and operands scaled by √(log₂e / t) stay clear of float16's subnormals.
+BOUNDED_SCALES = (0.1, 1 / 0.035)
+STEEP_FROM = 5.0
 
 
 class Layout(NamedTuple):
@@ -35,8 +34,18 @@ TOWERS = Layout()
 BOTH_TOWERS = Layout(directions=2)
 
 
-class Spec(NamedTuple):
-    """The choices of a call that are neither tensors nor numbers."""
+class PerInput(NamedTuple):
+    """An entry for each thing that can have a gradient: this rank's tensor, its gradient, or whether it needs one."""
+
+    first: Any
+    second: Any
+    negatives: Any
+    scale: Any
+    bias: Any
+
+
+class Request(NamedTuple):
+    """What a call asks for, apart from its tensors and numbers."""
 
     loss: str
     layout: Layout
@@ -46,10 +55,16 @@ class Spec(NamedTuple):
     normalize: bool
     inverted: bool  # `Numbers.scale` is a temperature: the scale is its inverse
     steps: tuple[Step, ...]  # of the weight function, if there is one
+    wanted: PerInput  # which gradients
+
+    @property
+    def allows_early(self) -> bool:
+        """Under "mean" or "sum" the upstream gradient is one factor, so the grad_accs need not wait for it."""
+        return self.reduction != "none" and any(self.wanted)
 
 
 class Inputs(NamedTuple):
-    """The tensors of the whole batch."""
+    """A call's tensors."""
 
     first: Tensor
     second: Tensor | None = None
@@ -63,22 +78,23 @@ class Inputs(NamedTuple):
     negative_ids: Tensor | None = None
     negative_weights: Tensor | None = None
 
+    def main(self) -> "BySide":
+        return BySide(self.first, self.second, self.negatives)
+
+    def guides(self) -> "BySide":
+        return BySide(self.guide_first, self.guide_second, self.guide_negatives)
+
+    def with_embeddings(self, main: Any, guides: Any) -> "Inputs":
+        first, second, negatives = main
+        replaced = self._replace(first=first, second=second, negatives=negatives)
+        return replaced._replace(guide_first=guides[0], guide_second=guides[1], guide_negatives=guides[2])
+
 
 class Numbers(NamedTuple):
     scale: Scalar
     bias: Scalar
     options: Record
     constants: tuple[float, ...]  # of the weight function
-
-
-class Trained(NamedTuple):
-    """An entry for each thing that can have a gradient: this rank's tensor, its gradient, or whether it needs one."""
-
-    first: Any
-    second: Any
-    negatives: Any
-    scale: Any
-    bias: Any
 
 
 class Share(NamedTuple):
@@ -89,28 +105,45 @@ class Share(NamedTuple):
     total: int
 
 
-class Request(NamedTuple):
-    """All that a plan depends on."""
+class Shapes(NamedTuple):
+    """What a plan knows of the inputs."""
 
-    spec: Spec
     device: torch.device
-    dtypes: tuple[Any, ...]  # of each of the inputs, the scale, the bias and the options; None if it is no tensor
+    dtypes: Any  # `Inputs` with a dtype in the place of each tensor
     samples: Share
     negatives: Share | None
     pooled: bool  # every rank's anchors meet the same extra negatives, and owe them a gradient
     sharded: bool
     width: int
     guide_width: int  # 0 without a guide
-    bounded: bool  # the logits are small enough to exponentiate without subtracting a peak
+
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """Of the stats and the loss."""
+        return torch.float64 if torch.float64 in self.dtypes else torch.float32
+
+
+class Regime(NamedTuple):
+    """What a plan knows of the numbers."""
+
+    bounded: bool  # the logits are small enough to exponentiate without subtracting a maximum
     steep: bool  # the scale is large, or unknown to the host
-    wanted: Trained
-    early: bool  # the forward pass makes the pulls too
-
-    def has(self, name: str) -> bool:
-        return self.dtypes[Inputs._fields.index(name)] is not None
+    dtypes: tuple[Any, ...]  # of the scale, the bias and the options; None for one that is no tensor
 
 
-class Given(NamedTuple):
+def regime_of(request: Request, shapes: Shapes, numbers: Numbers) -> Regime:
+    scale, loss, (low, high) = numbers.scale, LOSSES[request.loss], BOUNDED_SCALES
+    dtypes = tuple([getattr(x, "dtype", None) for x in (scale, numbers.bias, *numbers.options)])
+    if isinstance(scale, Tensor):
+        return Regime(False, True, dtypes)
+    scale, steepness = 1 / scale if request.inverted and scale else scale, loss.steepness(numbers.options)
+    # Weights and rows that are not normalised widen the range of the sums, so those track their maxima.
+    plain = loss.exponential and request.normalize and not request.steps and shapes.dtypes.weights is None
+    bounded = plain and not isinstance(steepness, Tensor) and low <= scale and scale * steepness <= high
+    return Regime(bounded, scale > STEEP_FROM, dtypes)
+
+
+class RowInfo(NamedTuple):
     """The stats that come with the inputs."""
 
     positive: Value  # the cosine of the row's positive; NaN if anything about its sample is not finite
@@ -129,9 +162,9 @@ class Derivatives(NamedTuple):
 
 
 class StatsRows(NamedTuple):
-    """The row at which each record starts in the matrix of stats, after `Given` at row 0."""
+    """The row at which each record starts in the matrix of stats, after `RowInfo` at row 0."""
 
-    peaks: int
+    row_max: int
     norms: int
     derivatives: int
     slopes: int
@@ -139,11 +172,11 @@ class StatsRows(NamedTuple):
 
 
 def stats_rows(loss: PairLoss) -> StatsRows:
-    peaks = len(Given._fields)
-    norms = peaks + len(Peaks._fields)
+    row_max = len(RowInfo._fields)
+    norms = row_max + len(RowMax._fields)
     derivatives = norms + len(loss.norms_type._fields)
     slopes = derivatives + len(Derivatives._fields)
-    return StatsRows(peaks, norms, derivatives, slopes, slopes + len(loss.slopes._fields))
+    return StatsRows(row_max, norms, derivatives, slopes, slopes + len(loss.slopes._fields))
 
 
 class BySide(NamedTuple):
@@ -154,30 +187,10 @@ class BySide(NamedTuple):
     negatives: Any
 
 
-NO_PULLS = BySide(None, None, None)
+def sides_needing_grad(layout: Layout, wanted: PerInput, has_negatives: bool) -> BySide:
+    """Which sides need a grad_acc.
 
-
-class Operands(NamedTuple):
-    """What a back end makes of the inputs. It can be made again at any time."""
-
-    main: Tensor
-    guide: Tensor | None
-    ids: Tensor | None
-    lengths: Tensor | None  # of the rows as they were given, if the back end keeps them
-
-
-class Findings(NamedTuple):
-    """What the forward pass leaves for the backward pass."""
-
-    stats: Tensor
-    scalars: Tensor
-    pulls: BySide  # Σ_j coefficient_ij · operand_j for the sides' own rows, if the forward pass made them
-
-
-def pulled_sides(layout: Layout, wanted: Trained, has_negatives: bool) -> BySide:
-    """Which sides need their pull.
-
-    A logit is scale · x_i·x_j, so the pulls of one tower also give the scale's gradient, as Σ_i x_i·pull_i.
+    A logit is scale · x_i·x_j, so the grad_acc of one tower also gives the scale's gradient, as Σ_i x_i·grad_acc_i.
     """
     if layout.symmetric:
         return BySide(wanted.first or wanted.second or wanted.scale, False, False)
@@ -199,7 +212,7 @@ class Side(NamedTuple):
     whole: range  # rows of the operands
     own: range
     anchors: bool  # its rows have losses
-    pulled: bool
+    needs_grad: bool
 
 
 class Sweep(NamedTuple):
@@ -207,7 +220,7 @@ class Sweep(NamedTuple):
 
     rows: Side
     columns: Side
-    span: range  # the columns that it visits
+    column_range: range  # the columns that it visits
     matched: bool  # row n and column n are one sample, and that pair is left out
     ids: bool  # both sides have ids
     mutual: bool  # it covers all rows of both sides, so it can serve the columns too
@@ -221,45 +234,58 @@ class Sweep(NamedTuple):
 class Problem:
     """The sides and the sweeps of a request. Each side starts at a multiple of `padding`."""
 
-    def __init__(self, request: Request, padding: int) -> None:
-        self.request, self.spec, self.layout = request, request.spec, request.spec.layout
-        self.loss = LOSSES[request.spec.loss]
+    def __init__(self, request: Request, shapes: Shapes, regime: Regime, padding: int, early: bool) -> None:
+        self.request, self.shapes, self.layout, self.bounded = request, shapes, request.layout, regime.bounded
+        self.early = early  # the forward pass makes the grad_accs too
+        self.loss = LOSSES[request.loss]
+        if "divide_views" in self.loss.reads and self.layout.views != 2:
+            raise ValueError(
+                f"the loss {request.loss} uses op.divide_views, so it needs two views; divide with / instead"
+            )
+        if self.loss.first_pass and self.layout.directions == 2:
+            raise ValueError(f"the loss {request.loss} has two passes, so only one tower can hold its anchors")
         self.stats_rows = stats_rows(self.loss)
-        self.has_copies = request.has("mask") or request.has("weights")
-        self.uneven = self.has_copies or (request.has("ids") and not self.loss.by_id)  # anchors differ in N
+        has_ids = shapes.dtypes.ids is not None
+        self.has_copies = shapes.dtypes.mask is not None or shapes.dtypes.weights is not None
+        self.uneven = self.has_copies or (has_ids and not self.loss.by_id)  # anchors differ in N
         self.height = 0  # of the operands
 
-        def add_side(name: str, share: Share, step: int, anchors: bool, pulled: bool) -> Side:
+        def add_side(name: str, share: Share, step: int, anchors: bool, needs_grad: bool) -> Side:
             start, own = self.height, self.height + step * share.start
             self.height += padded(step * share.total, padding)
             return Side(
-                name, range(start, start + step * share.total), range(own, own + step * share.size), anchors, pulled
+                name, range(start, start + step * share.total), range(own, own + step * share.size), anchors, needs_grad
             )
 
-        layout, pulled = self.layout, pulled_sides(self.layout, request.wanted, request.negatives is not None)
-        first, second, negatives = add_side("first", request.samples, layout.views, True, pulled.first), None, None
+        layout, needs_grad = self.layout, sides_needing_grad(self.layout, request.wanted, shapes.negatives is not None)
+        first, second, negatives = add_side("first", shapes.samples, layout.views, True, needs_grad.first), None, None
         if not layout.symmetric:
-            second = add_side("second", request.samples, 1, layout.directions == 2, pulled.second)
-        if request.negatives is not None:
-            negatives = add_side("negatives", request.negatives, 1, False, pulled.negatives)
+            second = add_side("second", shapes.samples, 1, layout.directions == 2, needs_grad.second)
+        if shapes.negatives is not None:
+            negatives = add_side("negatives", shapes.negatives, 1, False, needs_grad.negatives)
         self.sides = BySide(first, second, negatives)
         self.anchor_sides = [side for side in self.sides if side and side.anchors]
 
-        mutual = not request.sharded
+        mutual = not shapes.sharded
         self.sweeps: list[Sweep] = []  # of the first side, one for each block of candidates
         if layout.in_batch:
             partner = second or first
-            self.sweeps.append(Sweep(first, partner, partner.whole, True, request.has("ids"), mutual))
+            self.sweeps.append(Sweep(first, partner, partner.whole, True, has_ids, mutual))
         if negatives and negatives.whole:
-            self.sweeps.append(Sweep(first, negatives, negatives.whole, False, request.has("negative_ids"), mutual))
+            has_ids = shapes.dtypes.negative_ids is not None
+            self.sweeps.append(Sweep(first, negatives, negatives.whole, False, has_ids, mutual))
         # N, where no id or weight changes it
-        self.candidates = sum(len(sweep.span) - sweep.matched * layout.views for sweep in self.sweeps)
+        self.candidates = sum(len(sweep.column_range) - sweep.matched * layout.views for sweep in self.sweeps)
+
+    def counts(self, sweep_pass: Pass) -> bool:
+        """Whether a pass must count each anchor's candidates."""
+        return self.uneven and sweep_pass is self.loss.sums and "candidates" in self.loss.reads
 
     def transposed(self, sweep: Sweep) -> Sweep:
         """The own rows of a sweep's columns, against the anchors that meet them."""
-        local = sweep.columns is self.sides.negatives and not self.request.pooled
+        local = sweep.columns is self.sides.negatives and not self.shapes.pooled
         return sweep._replace(
-            rows=sweep.columns, columns=sweep.rows, span=sweep.rows.own if local else sweep.rows.whole
+            rows=sweep.columns, columns=sweep.rows, column_range=sweep.rows.own if local else sweep.rows.whole
         )
 
     def forward_sweeps(self) -> list[Sweep]:
@@ -268,12 +294,12 @@ class Problem:
         return self.sweeps + [self.transposed(sweep) for sweep in apart]
 
     def backward_sweeps(self, share_blocks: bool) -> list[Sweep]:
-        """With `share_blocks`, a mutual sweep pulls both of its sides. Otherwise each pulls only its rows."""
+        """With `share_blocks`, a mutual sweep serves both of its sides. Otherwise each serves only its rows."""
         found = []
         for sweep in self.sweeps:
             if share_blocks and sweep.mutual:
-                found += [sweep] if sweep.rows.pulled or sweep.columns.pulled else []
+                found += [sweep] if sweep.rows.needs_grad or sweep.columns.needs_grad else []
             else:
                 ways = [sweep] if sweep.rows is sweep.columns else [sweep, self.transposed(sweep)]
-                found += [way._replace(mutual=False) for way in ways if way.rows.pulled]
+                found += [way._replace(mutual=False) for way in ways if way.rows.needs_grad]
         return found

@@ -4,12 +4,15 @@ import contextlib
 import functools
 import json
 import os
+import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wcl_kernels.maths import LOSSES
 from wcl_kernels.problem import padded
 
 ROW_PADDING = 256  # operands and stats are padded to this, so that no load in a loop needs a mask
@@ -17,7 +20,7 @@ RESIDENT_WIDTHS = (32, 64, 128, 256)
 NARROW_WIDTH = 64  # rows up to this leave room for larger tiles, which a key that ends in "narrow" can give them
 
 
-class Tile(NamedTuple):
+class TileConfig(NamedTuple):
     rows: int
     columns: int
     depth: int  # 0 keeps whole anchor rows on chip; otherwise the width is streamed in steps of this size
@@ -36,8 +39,8 @@ class Tuning:
     row_elements: int = 2048  # of each input, in a block of the kernels that hold whole rows
     splits: int = 32  # most programs that share a row block's columns
     chain: int = 2**16  # most columns in one on-chip sum: tensor cores truncate, so a longer one drifts
-    strip: tuple[int, int] = (8192, 2048)  # side of a stored block of coefficients: fast, exact
-    tiles: Mapping[str, Tile] = field(default_factory=dict)  # by key, or "*" for every launch, ahead of the table
+    strip: tuple[int, int] = (8192, 2048)  # side of a stored block of dlogits: fast, exact
+    tiles: Mapping[str, TileConfig] = field(default_factory=dict)  # by key, or "*" for every launch, ahead of the table
 
 
 tuning = Tuning()
@@ -78,11 +81,19 @@ def keys(
     return [*narrow, specific, f"{general} {term}", f"{general} {regime}", general]
 
 
-def read_table(text: str, source: str) -> dict[str, dict[str, Tile]]:
+def _can_match(key: str) -> bool:
+    names = "|".join(each.name for loss in LOSSES.values() for each in loss.passes)
+    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) narrow)"
+    return re.fullmatch(r"\S+ \S+ \S+ \S+" + endings, key) is not None
+
+
+def read_table(text: str, source: str) -> dict[str, dict[str, TileConfig]]:
     """Parse `{"sm_90": {key: [rows, columns, depth, warps, stages]}}`."""
     allowed = ((16, 32, 64, 128, 256), (16, 32, 64, 128, 256), (0, 16, 32, 64), (4, 8, 16), range(1, 9))
     try:
-        table = {arch: {key: Tile(*tile) for key, tile in tiles.items()} for arch, tiles in json.loads(text).items()}
+        table = {
+            arch: {key: TileConfig(*tile) for key, tile in tiles.items()} for arch, tiles in json.loads(text).items()
+        }
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"{source} is not a tile table: {error}") from error
     for arch, tiles in table.items():
@@ -92,7 +103,9 @@ def read_table(text: str, source: str) -> dict[str, dict[str, Tile]]:
             words = key.split()
             if len(words) < 4 or " ".join(words[:4]) not in GENERAL_KEYS:
                 raise ValueError(f"{source}: keys begin like 'forward fast 128 two', got {key!r}")
-            for name, value, options in zip(Tile._fields, tile, allowed, strict=True):
+            if not _can_match(key.replace("biased_softplus", "softplus")):
+                warnings.warn(f"{source}: no kernel has the key {key!r}, so its tile is never used", stacklevel=2)
+            for name, value, options in zip(TileConfig._fields, tile, allowed, strict=True):
                 if not isinstance(value, int) or value not in options:
                     raise ValueError(f"{source}: {name} of {key!r} must be one of {list(options)}, got {value!r}")
             if words[2] == "wide" and not tile.depth:
@@ -113,7 +126,7 @@ GENERAL_KEYS = {
 
 
 @functools.cache
-def table(arch: int) -> dict[str, Tile]:
+def table(arch: int) -> dict[str, TileConfig]:
     """The packaged tiles for an architecture."""
     packaged = read_table(resources.files("wcl_kernels").joinpath("tiles.json").read_text(), "tiles.json")
     # An unlisted chip gets the tiles that need the least shared memory.
@@ -121,17 +134,13 @@ def table(arch: int) -> dict[str, Tile]:
 
 
 @functools.cache
-def users_table(arch: int) -> dict[str, Tile]:
+def users_table(arch: int) -> dict[str, TileConfig]:
     """The tiles in the file that WCL_TILES names."""
     path = os.environ.get("WCL_TILES")
     return read_table(Path(path).read_text("utf-8-sig"), f"WCL_TILES={path}").get(f"sm_{arch}", {}) if path else {}
 
 
-def first_of(source: Mapping[str, Tile], candidates: list[str]) -> Tile:
-    return next(source[key] for key in candidates if key in source)
-
-
-def choose(arch: int, candidates: list[str]) -> Tile:
+def choose(arch: int, candidates: list[str]) -> TileConfig:
     """Any key of an override comes before the packaged table, however specific that table's own keys become."""
     sources = (tuning.tiles, users_table(arch), table(arch))
     return next(source[key] for source in sources for key in (*candidates, "*") if key in source)

@@ -15,10 +15,10 @@ from bench.qualify import run as qualify
 from bench.timing import formulas, implementations, measure, report
 from bench.timing.measure import Workload
 from tests.support import DEVICE, ROOT, python
-from wcl_fast import schedule
-from wcl_fast.tiled import plan as tiled
-from wcl_fast.tiled import sweeps
+from wcl_fast import backends
 from wcl_kernels import tiles
+from wcl_kernels.tiled import plan as tiled
+from wcl_kernels.tiled import sweeps
 
 
 def once(step):
@@ -120,7 +120,7 @@ def test_the_full_plan_tries_only_sweeps_that_its_workloads_launch():
         with (
             tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30),
             tune.recording_keys() as launched,
-            mock.patch("wcl_kernels.launch.Launch.__call__"),
+            mock.patch("wcl_kernels.gpu.host.launch.Launch.__call__"),
         ):
             CASES[work.case](work._replace(batch=8).inputs(), backend="triton").backward()
         assert tried and tried <= set(range(len(launched)))
@@ -129,10 +129,10 @@ def test_the_full_plan_tries_only_sweeps_that_its_workloads_launch():
 def test_the_real_accuracy_checks_can_be_passed_and_can_be_failed(monkeypatch):
     """The torch back end stands in for the kernels, at the real sizes. Without its backward sweep it must fail."""
     checks = [task[1] for task in plan.stages(tiny=False)[0].groups[3] if task[0] == "accuracy"]
-    monkeypatch.setattr(schedule, "backend_module", lambda name: tiled)
+    monkeypatch.setattr(backends, "backend_named", lambda name: tiled)
     for arguments in checks[0], checks[3]:
         steps.accuracy(**arguments)
-        idle = mock.patch.object(sweeps, "pull_area")
+        idle = mock.patch.object(sweeps, "backward_area")
         with idle, pytest.raises(AssertionError, match="exceeds"):
             steps.accuracy(**arguments)
 

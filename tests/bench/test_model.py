@@ -10,7 +10,7 @@ from bench.offline.model.chip import H100
 from bench.offline.model.launch import Kernel, cost, estimate
 from bench.offline.model.step import trips_of
 from tests.support import python
-from wcl_kernels.tiles import Tile
+from wcl_kernels.tiles import TileConfig
 
 PRODUCT = "HGMMA.64x128x16.F32 R24, R4, gdesc[UR4], R24, gsb0"  # 64 clocks of a scheduler's tensor core
 WAIT = "WARPGROUP.DEPBAR.LE gsb0, 0x0"
@@ -87,6 +87,6 @@ def test_an_estimate_over_its_ceiling_is_reported(monkeypatch):
 
 
 def test_the_tuner_keeps_the_present_tile_unless_another_gains_a_tenth_of_the_sweep():
-    present, near, better, best = (Tile(128, columns, 0, 8, 3) for columns in (16, 32, 64, 128))
+    present, near, better, best = (TileConfig(128, columns, 0, 8, 3) for columns in (16, 32, 64, 128))
     assert tune.choose(present, {present: 10.0, near: 9.7}, sweep_time=4.0) == []
     assert tune.choose(present, {present: 10.0, near: 9.7, better: 9.5, best: 9.0}, sweep_time=4.0) == [best, better]

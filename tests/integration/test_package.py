@@ -4,6 +4,7 @@ import ast
 import doctest
 import functools
 import graphlib
+import importlib
 import inspect
 import json
 
@@ -13,21 +14,43 @@ import torch
 import wcl_fast
 from tests.support import ROOT, python
 
-RELEASED = json.loads((ROOT / "tests/data/released_api.json").read_text())["signatures"]
+SAMPLES = ROOT / "tests/data/released"
+RELEASED = {
+    (path.parent.name, name): parameters
+    for path in sorted(SAMPLES.glob("*/api.json"))
+    for name, parameters in json.loads(path.read_text())["signatures"].items()
+}
 PACKAGES = {"wcl_fast": ROOT, "wcl_kernels": ROOT / "kernels", "wcl_train": ROOT / "train"}
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_a_released_signature_still_binds_as_it_did(name):
-    parameters = dict(inspect.signature(functools.reduce(getattr, name.split("."), wcl_fast)).parameters)
+@pytest.mark.parametrize(("release", "name"), RELEASED)
+def test_a_released_signature_still_binds_as_it_did(release, name):
+    module, _, path = name.rpartition(":")
+    if "sentence_transformers" in module:
+        pytest.importorskip("sentence_transformers")
+    found = functools.reduce(getattr, path.split("."), importlib.import_module(module or "wcl_fast"))
+    parameters = dict(inspect.signature(found).parameters)
     parameters.pop("self", None)
-    for position, (argument, kind, default) in enumerate(RELEASED[name]):
+    for position, (argument, kind, default) in enumerate(RELEASED[release, name]):
         now = parameters[argument]
         assert now.kind in (now.POSITIONAL_OR_KEYWORD, getattr(now, kind))
         assert kind == "KEYWORD_ONLY" or list(parameters).index(argument) == position
         assert default is None or repr(now.default) == default
-    added = [now for key, now in parameters.items() if key not in [argument for argument, _, _ in RELEASED[name]]]
+    added = [
+        now for key, now in parameters.items() if key not in [argument for argument, _, _ in RELEASED[release, name]]
+    ]
     assert all(now.default is not now.empty or now.kind == now.VAR_KEYWORD for now in added)
+
+
+@pytest.mark.parametrize("name", ["bank", "wcl", "info_nce", "clip", "siglip"])
+def test_a_module_that_a_release_pickled_gives_the_loss_that_it_gave_then(name):
+    module, inputs, loss = torch.load(SAMPLES / "29e48d5/modules.pt", weights_only=False)[name]
+    assert module(*inputs).item() == pytest.approx(loss, 1e-5)
+    assert type(module).__name__ in repr(module)
+
+
+def test_the_kernels_package_stays_easy_to_survey():
+    assert len(list((ROOT / "kernels/wcl_kernels").glob("*.py"))) <= 10
 
 
 @pytest.mark.parametrize("name", wcl_fast.__all__)

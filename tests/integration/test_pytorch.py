@@ -17,7 +17,7 @@ from bench import parity
 from bench.cases import CASES, FORMS, PLAIN
 from bench.offline.host import Operators
 from tests.support import DEVICE, assert_near, gradients, make, run
-from wcl_fast import operators, options, profiling
+from wcl_fast import operators, profiling
 
 
 @pytest.fixture(autouse=True)
@@ -188,6 +188,52 @@ def test_a_last_input_that_only_stands_for_its_data(name, backend):
     assert_near([case(inputs | {last: wrapped}, backend=backend)], [case(inputs, backend="reference")])
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton", "reference"])
+def test_inputs_from_inference_mode(any_case, backend):
+    """As from a frozen encoder: all but the first input, with the mask, the ids and the temperature."""
+    inputs, first = make(any_case, 6, 8), any_case.inputs[0]
+    with torch.inference_mode():
+        frozen = {name: x.detach().clone() for name, x in inputs.items() if name != first}
+        t = torch.tensor(0.3, device=DEVICE)
+    found, expected = (
+        torch.autograd.grad(any_case(*arguments, backend=backend), inputs[first])
+        for arguments in ((inputs | frozen, t), (inputs, t.clone()))
+    )
+    assert_near(found, expected)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton", "reference"])
+def test_the_default_dtype_changes_nothing(any_case, backend):
+    inputs = make(any_case, 6, 8)
+    if "negatives" in inputs and "ids" not in inputs:
+        inputs["ids"] = torch.arange(6, device=DEVICE)
+    expected = run(any_case, inputs, backend=backend)
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = run(any_case, inputs, backend=backend)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found[0].dtype == torch.float32 and all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("name", ["nt-xent", "bias", "clip", "triplet-semi-hard"])
+@pytest.mark.parametrize("traced", [False, True])
+def test_batched_gradients_are_right_or_refused(name, backend, traced):
+    case, upstream = CASES[name], torch.rand(3, 12, device=DEVICE)
+    inputs = make(case, 6, 8)
+
+    def batched(backend):
+        with mock.patch("wcl_fast.autograd.is_traced", return_value=traced):
+            losses = case(inputs, reduction="none", backend=backend)
+        return torch.autograd.grad(losses, inputs[case.inputs[0]], upstream, is_grads_batched=True)
+
+    if name == "triplet-semi-hard" or (name == "bias" and (backend == "torch" or traced)):  # PyTorch differentiates
+        assert_near(batched(backend), batched("reference"))
+    else:
+        with pytest.raises(RuntimeError, match=r'batched gradients.*backend="reference"'):
+            batched(backend)
+
+
 def test_a_module_pickled_before_it_had_a_memory_bank():
     module, inputs = wcl_fast.NTXentLoss(), make(CASES["nt-xent"], 6, 8)
     del module.memory_bank
@@ -248,7 +294,7 @@ def test_modules_take_per_batch_tensors_in_forward():
 def test_cublas_sums_in_float32_whatever_the_user_allowed(monkeypatch):
     settings, seen = torch.backends.cuda.matmul, []
     monkeypatch.setattr(
-        "wcl_kernels.products.multiply_halves", lambda *_: seen.append(settings.allow_fp16_accumulation)
+        "wcl_kernels.gpu.host.products.multiply_halves", lambda *_: seen.append(settings.allow_fp16_accumulation)
     )
     settings.allow_fp16_accumulation = True
     try:
@@ -258,19 +304,25 @@ def test_cublas_sums_in_float32_whatever_the_user_allowed(monkeypatch):
         settings.allow_fp16_accumulation = False
 
 
+def is_exact(*inputs, **keywords):
+    with mock.patch("wcl_fast.autograd.evaluate") as evaluate:
+        wcl_fast.nt_xent_loss(*inputs, **keywords)
+    return evaluate.call_args.args[0].exact
+
+
 def test_automatic_precision():
     single, half = torch.ones(1, 1), torch.ones(1, 1, dtype=torch.bfloat16)
-    assert options.is_exact("auto", [single]) and options.is_exact("auto", [single, half])
-    assert not options.is_exact("auto", [half, half.half()]) and options.is_exact("exact", [half])
+    assert is_exact(single, single) and is_exact(single, half)
+    assert not is_exact(half, half.half()) and is_exact(half, half, precision="exact")
     with torch.autocast("cpu"):
-        assert not options.is_exact("auto", [single])
+        assert not is_exact(single, single)
 
 
 @pytest.mark.parametrize("setting", ["high", "medium"])
 def test_exact_stays_exact_when_pytorch_may_round_products(backend, setting):
     torch.set_float32_matmul_precision(setting)
     try:
-        assert not options.is_exact("auto", [torch.ones(1, 1)])
+        assert not is_exact(torch.ones(1, 1), torch.ones(1, 1))
         parity.check(CASES["wcl"], make(CASES["wcl"], 40, 64), 0.07, backend, "exact")
     finally:
         torch.set_float32_matmul_precision("highest")

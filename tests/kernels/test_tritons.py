@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench.cases import CASES
 from tests.support import INSTALLED, NEWEST, OLDEST, ROOT, assert_near, make, python, run
-from wcl_fast import options
-from wcl_kernels import launch, runtime
+from wcl_fast import backends
+from wcl_kernels.gpu.host import launch, runtime
 
 GPU = torch.device("cuda", 5)
 
@@ -52,15 +52,15 @@ def test_a_changed_record_changes_every_kernels_key_in_the_disk_cache(tmp_path):
 import sys
 sys.path.insert(0, sys.argv[1])
 import torch, wcl_fast
-from wcl_kernels.launch import Launch
+from wcl_kernels.gpu.host.launch import Launch
 Launch.__call__ = lambda self, *arguments: print(self.fixed["VARIANT"].cache_key)
 z = torch.randn(8, 32, requires_grad=True)
 (wcl_fast.nt_xent_loss(z, z, backend="triton") + wcl_fast.bias_amplifying_loss(z, z, backend="triton")).backward()
 """
     shutil.copytree(ROOT / "kernels/wcl_kernels", tmp_path / "wcl_kernels")
     before = python("-c", script, tmp_path, interpret=True).split()
-    path = tmp_path / "wcl_kernels/records.py"
-    first, second = "    first_unit: Value", "    other_unit: Value"
+    path = tmp_path / "wcl_kernels/gpu/device/records.py"
+    first, second = "    first_factor: Value", "    other_factor: Value"
     path.write_text(path.read_text().replace(first, "@").replace(second, first).replace("\n@  #", f"\n{second}  #"))
     after = python("-c", script, tmp_path, interpret=True).split()
     assert len(before) == len(after) == 9 and not set(before) & set(after)
@@ -86,7 +86,7 @@ def test_a_target_that_ptxas_does_not_know_is_found_by_compiling():
 import torch
 from triton.runtime import driver
 from bench.offline.compiler import StandInDriver
-from wcl_kernels import runtime
+from wcl_kernels.gpu.host import runtime
 for arch in (90, 91):
     driver._active = StandInDriver(arch)
     print(repr(runtime.failure(torch.device("cpu"))))
@@ -100,8 +100,10 @@ def replace_triton(monkeypatch, **attributes):
 
 
 def half_remove_triton(monkeypatch):
-    monkeypatch.delitem(sys.modules, "wcl_kernels.plan", raising=False)
-    monkeypatch.setitem(sys.modules, "wcl_kernels.launch", None)
+    monkeypatch.setattr(backends, "backend_named", backends.backend_named.__wrapped__)
+    monkeypatch.delattr("wcl_kernels.gpu.plan", raising=False)
+    monkeypatch.delitem(sys.modules, "wcl_kernels.gpu.plan", raising=False)
+    monkeypatch.setitem(sys.modules, "wcl_kernels.gpu.host.launch", None)
 
 
 def fail(monkeypatch, name, message):
@@ -117,13 +119,12 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: GPU.index)
     monkeypatch.setattr(runtime, "current_device", lambda: GPU.index)
     monkeypatch.setattr(runtime, "wcl_probe", mock.Mock())
-    monkeypatch.setattr(options, "_served_gpus", set())
     yield GPU
-    options._automatic_backend.cache_clear()
+    backends._automatic_backend.cache_clear()
 
 
 def test_a_sound_gpu_gets_the_kernels(gpu):
-    assert options.resolve_backend("auto", gpu, False) == options.resolve_backend("triton", gpu, False) == "triton"
+    assert backends.resolve_backend("auto", gpu, False) == backends.resolve_backend("triton", gpu, False) == "triton"
 
 
 @pytest.mark.parametrize(
@@ -141,8 +142,8 @@ def test_a_sound_gpu_gets_the_kernels(gpu):
 def test_auto_warns_once_with_the_cause_and_triton_refuses(gpu, monkeypatch, spoil, cause):
     spoil(monkeypatch)
     with pytest.warns(UserWarning, match=f"slower torch back end.*{cause}"):
-        assert options.resolve_backend("auto", gpu, False) == "torch"
+        assert backends.resolve_backend("auto", gpu, False) == "torch"
     with warnings.catch_warnings(action="error"):
-        assert options.resolve_backend("auto", gpu, False) == "torch"
+        assert backends.resolve_backend("auto", gpu, False) == "torch"
     with pytest.raises(ValueError, match=f"backend='triton' cannot run.*{cause}"):
-        options.resolve_backend("triton", gpu, False)
+        backends.resolve_backend("triton", gpu, False)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from bench import parity
 from bench.cases import CASES, FORMS, PLAIN
 from tests.support import DEVICE, WITH_TEMPERATURE, assert_near, make, run
-from wcl_fast.tiled import sweeps
 from wcl_kernels import tiles
+from wcl_kernels.tiled import sweeps
 
 
 @pytest.fixture(autouse=True)
@@ -260,6 +260,20 @@ def test_rows_on_both_sides_of_the_clamp(backend):
     losses = case(inputs, 0.1, reduction="none", backend=backend).view(2, 40)
     assert (losses[:, :20] < 1e-6).all() and (losses[:, 20:] > 1).all()
     parity.check(case, inputs, 0.1, backend, "exact")
+
+
+def test_dot_products_of_rows_whose_lengths_differ_a_million_times(backend):
+    """The documented range. The long row has a dimension of its own, so that the others' losses stay ordinary."""
+    case = CASES["clip-dot"]
+    inputs = make(case, 20, 48)
+    with torch.no_grad():
+        inputs["image"][:, 0] = inputs["text"][:, 0] = inputs["image"][0] = 0
+        inputs["image"][0, 0] = 1e6 * inputs["image"][1:].norm(dim=1).min()
+    found, expected = (
+        case(x, reduction="none", backend=name)
+        for x, name in ((inputs, backend), (parity.copies(inputs, torch.float64), "reference"))
+    )
+    assert_near([found], [expected])
 
 
 def test_a_nearly_collapsed_biased_encoder(backend):

@@ -93,6 +93,28 @@ def test_an_unknown_keyword(case):
         case(make(case, 4, 8), tempreature=0.1)
 
 
+@pytest.mark.parametrize("keyword", ["hard_texts", "reduction", "same_id", "normalize", "even_batches"])
+def test_a_message_stays_on_one_line_whatever_the_keyword_holds(keyword):
+    x = torch.ones(16, 8)
+    for value in (x, [x, x], x.numpy()):
+        with pytest.raises((TypeError, ValueError), match=keyword) as caught:
+            wcl_fast.clip_loss(x, x, 10.0, **{keyword: value})
+        assert "\n" not in str(caught.value) and len(str(caught.value)) < 220
+
+
+def test_labels_in_place_of_a_second_view_point_to_the_loss_that_takes_them():
+    with pytest.raises(TypeError, match="with labels, use supcon_loss"):
+        wcl_fast.NTXentLoss(0.07)(torch.ones(4, 8), torch.arange(4))
+
+
+def test_a_kind_of_call_that_has_passed_does_not_let_a_bad_one_through():
+    x, weights = torch.ones(4, 8), torch.ones(4)
+    wcl_fast.nt_xent_loss(x, x, temperature=1.0, candidate_weight=weights, even_batches=False)
+    for changes in ({"temperature": True}, {"temperature": -1.0}, {"candidate_weight": -weights}, {"even_batches": 0}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(changes))):
+            wcl_fast.nt_xent_loss(x, x, **{"candidate_weight": weights, "even_batches": False} | changes)
+
+
 def test_float_labels():
     with pytest.raises(TypeError, match=r"labels must have an integer dtype, got torch\.float32"):
         wcl_fast.supcon_loss(torch.ones(3, 2), torch.ones(3))

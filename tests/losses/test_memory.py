@@ -7,7 +7,7 @@ import pytest
 from bench.cases import CASES
 from bench.timing import measure
 from tests.support import DEVICE, make, run
-from wcl_fast.tiled import sweeps
+from wcl_kernels.tiled import sweeps
 
 
 @pytest.fixture(autouse=True)

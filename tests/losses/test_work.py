@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.cases import CASES
 from tests.support import make
-from wcl_fast.tiled import sweeps
-from wcl_kernels import launch, products, tiles
+from wcl_kernels import tiles
+from wcl_kernels.gpu.host import launch, products
+from wcl_kernels.tiled import sweeps
 
 BATCH = 256
 

@@ -1,6 +1,7 @@
 """The first release's flags and both releases' run folders keep working."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from wcl_train.recipe import KEYS
 from wcl_train.training.metrics import read_metrics
 from wcl_train.training.run_folder import RunFolder
 
-FLAGS = json.loads((Path(__file__).parents[1] / "data/released_api.json").read_text())["commands"]
+APIS = sorted((Path(__file__).parents[1] / "data/released").glob("*/api.json"))
+FLAGS = {path.parent.name: json.loads(path.read_text())["commands"] for path in APIS}
 POSITIONAL = {"demo": [], "train": ["digits"], "evaluate": ["run"], "experiment": ["methods"], "throughput": ["digits"]}
 SMALL_MODEL = ["--model", "mlp", "--image-size", 4, "--head-hidden", 0, "--embedding-dim", 8]
 SECOND_RELEASE = [*SMALL_MODEL, "--batch-size", 24, "--epochs", 3, "--log-every", 2]
@@ -27,16 +29,24 @@ def released(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("command", FLAGS)
+@pytest.mark.parametrize("command", FLAGS["a3dec0f"])
 def test_every_released_flag_is_accepted(command, released):
     values = RunFolder.read(released / "finished/run.json")["recipe"]
     values |= {"out": "out", "probe": "balanced", "recipe": "digits", "seeds": 2, "steps": 2}
     parser = build_parser()
-    for flag in set(FLAGS[command].split()) - {"--help"}:
+    for flag in set(FLAGS["a3dec0f"][command].split()) - {"--help"}:
         name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
         switch = name in KEYS and isinstance(values[name], bool)
         parsed = parser.parse_args([command, *POSITIONAL[command], flag, *([] if switch else [str(values[name])])])
         assert str(getattr(parsed, name)) == str(not flag.startswith("--no-") if switch else values[name])
+
+
+@pytest.mark.parametrize("command", FLAGS["29e48d5"])
+def test_every_flag_of_the_second_release_is_still_offered(command, capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args([command, "--help"])
+    offered = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert set(FLAGS["29e48d5"][command].split()) <= offered
 
 
 def test_the_finished_run_is_left_alone_and_scores_as_it_did(released, wcl):

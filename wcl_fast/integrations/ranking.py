@@ -10,7 +10,7 @@ from torch import Tensor
 from wcl_fast import checks, distributed
 from wcl_fast.losses.towers import clip_loss, info_nce_loss
 from wcl_fast.options import Common
-from wcl_fast.rows import unit_rows
+from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Scalar
 
 

@@ -5,10 +5,12 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from wcl_fast import autograd, reference
-from wcl_fast.call import Call, input_names
+from wcl_fast import autograd, operators, reference
+from wcl_fast.arguments import checked_call
+from wcl_fast.call import Call
+from wcl_fast.checks import input_names
 from wcl_fast.options import Common
-from wcl_fast.rows import unit_rows
+from wcl_kernels.lengths import unit_rows
 from wcl_kernels.losses import bias_amplifying as maths
 from wcl_kernels.problem import Inputs
 
@@ -44,7 +46,7 @@ def bias_amplifying_loss(
         tensor(-2.)
     """
     options = {"tau_plus": tau_plus, "negatives": negatives}
-    call = Call("bias_amplifying_loss", NAMES, Inputs(b1, b2, mask=mask), options, common)
+    call = checked_call("bias_amplifying_loss", NAMES, Inputs(b1, b2, mask=mask), options, common)
     if call.backend == "reference":
         return call.reduce(call.dense(reference.bias_amplifying, call.options["tau_plus"], negatives))
     assert call.inputs.second is not None
@@ -53,15 +55,15 @@ def bias_amplifying_loss(
     if call.backend == "torch" or autograd.is_traced(call.inputs) or autograd.is_transformed():
         return call.reduce(_closed_form(call, b1, b2))
     if call.samples is None:
-        return _Kernels.apply(call, call.reduction, b1, b2)
+        return _Kernels.apply(call, call.kind.reduction, b1, b2)
     return call.reduce(_Kernels.apply(call, "none", b1, b2).view(2, len(b1)))
 
 
 def _closed_form(call: Call, b1: Tensor, b2: Tensor) -> Tensor:
     """This rank's losses as [2, rows]."""
     mask, b = call.inputs.mask, unit_rows(torch.stack([call.widened(b1), call.widened(b2)]))
-    zero = (b.detach().square().sum(-1) == 0).to(call.dtype)
-    rows = b.new_full((), 2 * call.batch) if mask is None else 2 * call.total(mask.sum()).to(call.dtype)
+    zero = (b.detach().square().sum(-1) == 0).to(call.kind.dtype)
+    rows = b.new_full((), 2 * call.batch) if mask is None else 2 * call.total(mask.sum()).to(call.kind.dtype)
     near = (b[0] - b[1]).square().sum(-1) + zero.sum(0)
     spread = call.masked((b - call.total(b.sum((0, 1))) / rows.clamp_min(1)).square().sum(-1) + zero)
     weights = maths.weights(rows, call.options["tau_plus"], float(call.options["negatives"] == "mean"))
@@ -71,19 +73,20 @@ def _closed_form(call: Call, b1: Tensor, b2: Tensor) -> Tensor:
 class _Kernels(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, reduction: str, b1: Tensor, b2: Tensor) -> Tensor:
-        from wcl_kernels import moments
+        from wcl_kernels.gpu import bias_amplifying as kernels
 
-        ctx.call, ctx.plan = call, moments.plan_for(b1, b2, call.inputs.mask, reduction)
-        ctx.numbers = moments.Numbers(call.options["tau_plus"], float(call.options["negatives"] == "mean"))
-        loss, sums, spreads = ctx.plan.forward(b1, b2, call.inputs.mask, ctx.numbers, call.total)
+        ctx.call, ctx.plan = call, kernels.plan_for(b1, b2, call.inputs.mask, reduction)
+        ctx.numbers = kernels.Numbers(call.options["tau_plus"], float(call.options["negatives"] == "mean"))
+        loss, sums, spreads = ctx.plan.forward(call.inputs, ctx.numbers, call.total)
         ctx.save_for_backward(b1, b2, call.inputs.mask, sums, spreads)
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        b1, b2, mask, sums, spreads = ctx.saved_tensors
+        operators.refuse_batched(upstream)
+        b1, b2, *_ = saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
-            return None, None, *ctx.plan.backward(b1, b2, mask, ctx.numbers, sums, spreads, upstream, ctx.call.total)
+            return None, None, *ctx.plan.backward(saved, ctx.numbers, upstream, ctx.call.total)
         views = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (b1, b2)]
         losses = _closed_form(ctx.call, *views)
         result = losses.flatten() if upstream.dim() else ctx.call.reduce(losses)

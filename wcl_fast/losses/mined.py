@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.call import Call
+from wcl_fast.arguments import checked_call
+from wcl_fast.call import Call, Logits
 from wcl_fast.losses.softmax import VIEWS
 from wcl_fast.operators import take_rows
 from wcl_fast.options import Common
-from wcl_fast.rows import unit_rows
 from wcl_kernels import op
+from wcl_kernels.lengths import unit_rows
 from wcl_kernels.losses import logistic, ranking, triplet
 from wcl_kernels.problem import TWO_VIEWS, Inputs, Scalar
 
@@ -25,10 +26,10 @@ class Mined(NamedTuple):
     found: Tensor  # False for an anchor that has no negative
 
     @staticmethod
-    def semi_hard(call: Call) -> "Mined":
+    def semi_hard(call: Call, logits: Logits) -> "Mined":
         """Only the choice needs a sweep."""
         with torch.no_grad():
-            chosen = call.per_anchor(ranking.SEMI_HARD, TWO_VIEWS)
+            chosen = call.per_anchor(ranking.SEMI_HARD, TWO_VIEWS, logits)
         assert call.inputs.second is not None
         anchors = unit_rows(torch.stack([call.widened(call.inputs.first), call.widened(call.inputs.second)]))
         first, second = anchors.unbind()
@@ -70,12 +71,13 @@ def nt_logistic_loss(
         tensor(0.8201)
     """
     inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
-    call = Call("nt_logistic_loss", VIEWS, inputs, {"temperature": temperature, "mining": mining}, common)
+    call = checked_call("nt_logistic_loss", VIEWS, inputs, {"temperature": temperature, "mining": mining}, common)
+    t = call.options["temperature"]
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.nt_logistic, call.scalar("temperature"), mining))
+        return call.reduce(call.dense(reference.nt_logistic, call.number(t), mining))
     if mining == "all":
-        return call.fused(logistic.NT_LOGISTIC, TWO_VIEWS)
-    t, mined = call.scalar("temperature"), Mined.semi_hard(call)
+        return call.fused(logistic.NT_LOGISTIC, TWO_VIEWS, Logits(t))
+    mined, t = Mined.semi_hard(call, Logits(t)), call.number(t)
     return call.reduce(call.masked(op.softplus(-mined.positive / t) + op.softplus(mined.negative / t) * mined.found))
 
 
@@ -108,11 +110,11 @@ def margin_triplet_loss(
         tensor(0.2500)
     """
     inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
-    call = Call("margin_triplet_loss", VIEWS, inputs, {"margin": margin, "mining": mining}, common)
+    call = checked_call("margin_triplet_loss", VIEWS, inputs, {"margin": margin, "mining": mining}, common)
     margin = call.options["margin"]
     if call.backend == "reference":
         return call.reduce(call.dense(reference.margin_triplet, margin, mining))
     if mining == "all":
-        return call.fused(triplet.TRIPLET, TWO_VIEWS, triplet.TripletOptions(margin))
-    mined = Mined.semi_hard(call)
+        return call.fused(triplet.TRIPLET, TWO_VIEWS, Logits(), triplet.TripletOptions(margin))
+    mined = Mined.semi_hard(call, Logits())
     return call.reduce(call.masked((mined.negative - mined.positive + margin).relu() * mined.found))

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.call import Call, input_names
+from wcl_fast.arguments import checked_call
+from wcl_fast.call import Logits
+from wcl_fast.checks import input_names
 from wcl_kernels.losses import ranking
 from wcl_kernels.problem import TOWERS, TWO_VIEWS, Inputs
 
@@ -49,10 +51,10 @@ def positive_rank(
     common = {"backend": backend, "precision": "exact", "gather_distributed": gather_distributed}
     common |= {"process_group": process_group, "even_batches": even_batches}
     with torch.no_grad():
-        call = Call("positive_rank", NAMES, Inputs(x1, x2, mask=mask, ids=ids), {"views": views}, common)
+        call = checked_call("positive_rank", NAMES, Inputs(x1, x2, mask=mask, ids=ids), {"views": views}, common)
         if call.backend == "reference":
-            ranks = call.dense(reference.positive_rank, views, TIE[call.dtype])
+            ranks = call.dense(reference.positive_rank, views, TIE[call.kind.dtype])
         else:
             layout = TWO_VIEWS if views else TOWERS
-            ranks = call.per_anchor(ranking.POSITIVE_RANK, layout, ranking.RankOptions(TIE[call.dtype]))
+            ranks = call.per_anchor(ranking.POSITIVE_RANK, layout, Logits(), ranking.RankOptions(TIE[call.kind.dtype]))
         return ranks.nan_to_num(ranks.shape[0] * call.batch).flatten().long()

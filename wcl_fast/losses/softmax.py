@@ -6,11 +6,13 @@ its positive, p_i = exp(cos/t), and the other N = 2B − 2 rows as negatives, e_
 
 from typing import Unpack
 
+import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.call import Call, input_names
-from wcl_fast.losses.guides import Guide, with_guide
+from wcl_fast.arguments import Guide, checked_call
+from wcl_fast.call import Logits
+from wcl_fast.checks import input_names
 from wcl_fast.options import Common
 from wcl_fast.reference import PairWeight
 from wcl_kernels.losses import hcl, softmax, wcl
@@ -58,12 +60,12 @@ def wcl_loss(
     """
     inputs = Inputs(z1, z2, guide_first=b1, guide_second=b2, mask=mask, ids=ids, weights=candidate_weight)
     options = {"temperature": temperature, "tau_plus": tau_plus, "difficulty": difficulty}
-    call = Call("wcl_loss", WCL_INPUTS, inputs, options, common)
-    tau_plus = call.options["tau_plus"]
+    call = checked_call("wcl_loss", WCL_INPUTS, inputs, options, common)
+    t, tau_plus = call.options["temperature"], call.options["tau_plus"]
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.wcl, call.scalar("temperature"), tau_plus, difficulty))
+        return call.reduce(call.dense(reference.wcl, call.number(t), tau_plus, difficulty))
     maths = wcl.BY_SIMILARITY if difficulty == "similarity" else wcl.BY_DISTANCE
-    return call.fused(maths, TWO_VIEWS, softmax.DebiasedOptions(tau_plus, negative_weight=1.0))
+    return call.fused(maths, TWO_VIEWS, Logits(t), softmax.DebiasedOptions(tau_plus, negative_weight=1.0))
 
 
 def nt_xent_loss(
@@ -97,11 +99,12 @@ def nt_xent_loss(
         tensor(0.5944)
     """
     inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
-    options = {"temperature": temperature, "pair_weight": pair_weight}
-    call = Call("nt_xent_loss", *with_guide(VIEWS, inputs, guide, pair_weight), options, common)
+    options = {"temperature": temperature}
+    call = checked_call("nt_xent_loss", VIEWS, inputs, options, common, pair_weight=pair_weight, guide=guide)
+    t = call.options["temperature"]
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.debiased, call.scalar("temperature"), None, 1.0, pair_weight))
-    return call.fused(softmax.SOFTMAX, TWO_VIEWS)
+        return call.reduce(call.dense(reference.debiased, call.number(t), None, 1.0, pair_weight))
+    return call.fused(softmax.SOFTMAX, TWO_VIEWS, Logits(t))
 
 
 def debiased_loss(
@@ -141,12 +144,12 @@ def debiased_loss(
     """
     inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
     options = {"temperature": temperature, "tau_plus": tau_plus, "negative_weight": negative_weight}
-    options |= {"pair_weight": pair_weight}  # type: ignore[dict-item]
-    call = Call("debiased_loss", *with_guide(VIEWS, inputs, guide, pair_weight), options, common)
+    call = checked_call("debiased_loss", VIEWS, inputs, options, common, pair_weight=pair_weight, guide=guide)
+    t = call.options["temperature"]
     numbers = softmax.DebiasedOptions(call.options["tau_plus"], call.options["negative_weight"])
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.debiased, call.scalar("temperature"), *numbers, pair_weight))
-    return call.fused(softmax.DEBIASED, TWO_VIEWS, numbers)
+        return call.reduce(call.dense(reference.debiased, call.number(t), *numbers, pair_weight))
+    return call.fused(softmax.DEBIASED, TWO_VIEWS, Logits(t), numbers)
 
 
 def hard_negative_loss(
@@ -182,12 +185,12 @@ def hard_negative_loss(
     """
     inputs = Inputs(z1, z2, mask=mask, ids=ids, weights=candidate_weight)
     options = {"temperature": temperature, "tau_plus": tau_plus, "beta": beta}
-    call = Call("hard_negative_loss", VIEWS, inputs, options, common)
-    tau_plus, beta = call.options["tau_plus"], call.options["beta"]
+    call = checked_call("hard_negative_loss", VIEWS, inputs, options, common)
+    t, tau_plus, beta = call.options["temperature"], call.options["tau_plus"], call.options["beta"]
     if call.backend == "reference":
-        return call.reduce(
-            call.dense(reference.hard_negative, call.scalar("temperature"), tau_plus, call.scalar("beta"))
-        )
+        return call.reduce(call.dense(reference.hard_negative, call.number(t), tau_plus, call.number(beta, torch.ge)))
     if not isinstance(beta, Tensor) and beta == 0:  # the second sum is N, and needs no exponentials
-        return call.fused(softmax.DEBIASED, TWO_VIEWS, softmax.DebiasedOptions(tau_plus, negative_weight=1.0))
-    return call.fused(hcl.HARD_NEGATIVE, TWO_VIEWS, hcl.HardOptions(tau_plus, beta))
+        return call.fused(
+            softmax.DEBIASED, TWO_VIEWS, Logits(t), softmax.DebiasedOptions(tau_plus, negative_weight=1.0)
+        )
+    return call.fused(hcl.HARD_NEGATIVE, TWO_VIEWS, Logits(t), hcl.HardOptions(tau_plus, beta))

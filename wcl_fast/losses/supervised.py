@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from wcl_fast import checks, reference
-from wcl_fast.call import Call, input_names
+from wcl_fast.arguments import checked_call
+from wcl_fast.call import Call, Logits
+from wcl_fast.checks import input_names
+from wcl_fast.distributed import Spread
 from wcl_fast.options import Common
 from wcl_kernels.losses import labelled
 from wcl_kernels.problem import ONE_SET, Inputs, Scalar
@@ -44,25 +47,25 @@ def supcon_loss(
         True
     """
     inputs = Inputs(embeddings, mask=mask, ids=labels)
-    call = Call("supcon_loss", LABELLED, inputs, {"temperature": temperature}, common, with_views=True)
-    views = 1
+    call = checked_call("supcon_loss", LABELLED, inputs, {"temperature": temperature}, common, with_views=True)
+    t, views = call.options["temperature"], 1
     if embeddings.dim() == 3:
         views = embeddings.shape[1]
-        _make_rows_of_views(call, views)
+        call = _views_as_rows(call, views)
     elif labels is None:
         raise TypeError("labels must be a torch.Tensor unless embeddings is 3-D (batch, views, width), got None")
 
     if call.backend == "reference":
-        losses = call.dense(reference.supcon, call.scalar("temperature"))
-    elif call.samples is None and call.reduction != "none":
-        return call.fused(labelled.SUPCON, ONE_SET)
+        losses = call.dense(reference.supcon, call.number(t))
+    elif call.samples is None and call.kind.reduction != "none":
+        return call.fused(labelled.SUPCON, ONE_SET, Logits(t))
     else:
-        losses = call.per_anchor(labelled.SUPCON, ONE_SET)
+        losses = call.per_anchor(labelled.SUPCON, ONE_SET, Logits(t))
     by_view = losses.view(embeddings.shape[0], views).T
-    return call.reduce(by_view, _counted_anchors(call) if call.reduction == "mean" else None)
+    return call.reduce(by_view, _counted_anchors(call) if call.kind.reduction == "mean" else None)
 
 
-def _make_rows_of_views(call: Call, views: int) -> None:
+def _views_as_rows(call: Call, views: int) -> Call:
     first, mask, labels = call.inputs.first, call.inputs.mask, call.inputs.ids
     checks.row_count("embeddings, with all its views,", call.batch * views)
     if labels is None:
@@ -71,9 +74,8 @@ def _make_rows_of_views(call: Call, views: int) -> None:
     def repeated(x: Tensor) -> Tensor:
         return x[:, None].expand(-1, views).flatten()
 
-    call.inputs = Inputs(first.flatten(0, 1), mask=None if mask is None else repeated(mask), ids=repeated(labels))
-    call.batch *= views
-    call.samples = call.samples and call.samples.repeated(views)
+    inputs = Inputs(first.flatten(0, 1), mask=None if mask is None else repeated(mask), ids=repeated(labels))
+    return call.with_inputs(inputs, Spread(call.samples and call.samples.repeated(views), None))
 
 
 def _counted_anchors(call: Call) -> Tensor:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.call import Call, input_names
-from wcl_fast.losses.guides import Guide, with_guide
+from wcl_fast.arguments import Guide, checked_call
+from wcl_fast.call import Call, Logits
+from wcl_fast.checks import input_names
+from wcl_fast.distributed import Spread
 from wcl_fast.options import Common
-from wcl_fast.pair_weight import usable_weights
 from wcl_fast.reference import PairWeight
-from wcl_fast.rows import unit_rows
 from wcl_kernels import expression, op
+from wcl_kernels.lengths import unit_rows
 from wcl_kernels.losses import labelled, logistic, softmax
 from wcl_kernels.problem import BOTH_TOWERS, TOWERS, Inputs, Layout, Scalar
 
@@ -63,21 +64,33 @@ def info_nce_loss(
     """
     inputs = Inputs(query, key, negatives, mask=mask, ids=ids, weights=candidate_weight)
     options = {"temperature": temperature, "gather_negatives": gather_negatives, "in_batch": in_batch}
-    options |= {"normalize": normalize, "pair_weight": pair_weight}  # type: ignore[dict-item]
-    call = Call("info_nce_loss", *with_guide(RETRIEVAL, inputs, guide, pair_weight), options, common)
+    options["normalize"] = normalize
+    call = checked_call(
+        "info_nce_loss",
+        RETRIEVAL,
+        inputs,
+        options,
+        common,
+        pair_weight=pair_weight,
+        guide=guide,
+        pool_negatives=gather_negatives,
+    )
+    logits = Logits(call.options["temperature"], normalize=normalize)
     if negatives is None and not in_batch:
         raise ValueError("in_batch=False leaves only `negatives` as negatives, but negatives is None")
     if call.backend == "reference":
-        loss = call.reduce(call.dense(reference.info_nce, call.scalar("temperature"), normalize, in_batch, pair_weight))
+        loss = call.reduce(
+            call.dense(reference.info_nce, call.number(call.options["temperature"]), normalize, in_batch, pair_weight)
+        )
     elif negatives is not None and negatives.dim() == 3:
-        loss = call.reduce(_with_own_negatives(call))
+        loss = call.reduce(_with_own_negatives(call, logits, in_batch))
     else:
-        loss = call.fused(softmax.SOFTMAX, Layout(in_batch=in_batch))
+        loss = call.fused(softmax.SOFTMAX, Layout(in_batch=in_batch), logits)
     if negatives is None or (pair_weight is None and ids is None and candidate_weight is None):
         return loss
     # A negative that every query leaves out is still multiplied in the backward pass, so its NaN must show here.
     checked = negatives if negatives.dim() == 2 else call.widened(negatives)
-    return loss + torch.where(checked.isfinite().all(), 0, math.nan)
+    return loss + loss.new_zeros(()).where(checked.isfinite().all(), math.nan)
 
 
 class _Cosines(NamedTuple):
@@ -101,24 +114,24 @@ def _own_log_weights(call: Call, cos: _Cosines) -> Tensor:
         pair = expression.WeightInputs(cos.negatives, cos.positive, guided.negatives, guided.positive)
     constants = [cos.positive.new_full((), value) for value in call.weight.constants]
     live = torch.ones_like(cos.positive, dtype=torch.bool) if inputs.mask is None else inputs.mask[:, None]
-    return usable_weights(expression.evaluate(call.weight.steps, pair, constants), live).log().clamp_min(-1e30)
+    weights = expression.usable_weights(expression.evaluate(call.weight.steps, pair, constants), live)
+    return weights.log().clamp_min(-1e30)
 
 
-def _with_own_negatives(call: Call) -> Tensor:
+def _with_own_negatives(call: Call, logits: Logits, in_batch: bool) -> Tensor:
     """Those take no more work than reading them, so they join the loss over the keys in plain PyTorch."""
     inputs: Any = call.inputs
     # Both parts of the query's gradient, which nearly cancel, are added before it is rounded to the query's dtype.
     query, key = call.widened(inputs.first), call.widened(inputs.second)
-    cos = _own_cosines(query, key, call.widened(inputs.negatives), call.options["normalize"])
-    log_ratios = (cos.negatives - cos.positive) / call.scalar("temperature")
+    cos = _own_cosines(query, key, call.widened(inputs.negatives), logits.normalize)
+    log_ratios = (cos.negatives - cos.positive) / call.number(call.options["temperature"])
     if call.weight.steps:
         log_ratios = log_ratios + _own_log_weights(call, cos)
 
-    over_keys = torch.where(cos.positive.T.isfinite(), 0, math.nan)
-    if call.options["in_batch"]:
-        call.inputs = inputs._replace(first=query, second=key, negatives=None, guide_negatives=None)
-        call.negatives = None
-        over_keys = call.per_anchor(softmax.SOFTMAX, TOWERS)
+    over_keys = torch.zeros_like(cos.positive.T).where(cos.positive.T.isfinite(), math.nan)
+    if in_batch:
+        keys_only = inputs._replace(first=query, second=key, negatives=None, guide_negatives=None)
+        over_keys = call.with_inputs(keys_only, Spread(call.samples, None)).per_anchor(softmax.SOFTMAX, TOWERS, logits)
     return call.masked(over_keys + op.softplus(log_ratios.logsumexp(1) - over_keys))
 
 
@@ -154,12 +167,12 @@ def clip_loss(
     """
     inputs = Inputs(image, text, mask=mask, ids=ids, weights=candidate_weight)
     options = {"logit_scale": logit_scale, "normalize": normalize, "same_id": same_id}
-    call = Call("clip_loss", IMAGE_AND_TEXT, inputs, options, common)
+    call = checked_call("clip_loss", IMAGE_AND_TEXT, inputs, options, common)
+    scale = call.options["logit_scale"]
     if call.backend == "reference":
-        return call.reduce(call.dense(reference.clip, call.scalar("logit_scale"), normalize, same_id))
-    return call.fused(
-        labelled.CLIP_BY_ID if same_id == "positive" and ids is not None else softmax.SOFTMAX, BOTH_TOWERS
-    )
+        return call.reduce(call.dense(reference.clip, call.number(scale), normalize, same_id))
+    maths = labelled.CLIP_BY_ID if same_id == "positive" and ids is not None else softmax.SOFTMAX
+    return call.fused(maths, BOTH_TOWERS, Logits(scale=scale, normalize=normalize))
 
 
 def siglip_loss(
@@ -196,8 +209,11 @@ def siglip_loss(
     """
     inputs = Inputs(image, text, mask=mask, ids=ids, weights=candidate_weight)
     options = {"logit_scale": logit_scale, "logit_bias": logit_bias, "normalize": normalize, "same_id": same_id}
-    call = Call("siglip_loss", IMAGE_AND_TEXT, inputs, options, common)
+    call = checked_call("siglip_loss", IMAGE_AND_TEXT, inputs, options, common)
+    scale, bias = call.options["logit_scale"], call.options["logit_bias"]
     if call.backend == "reference":
-        scale, bias = call.scalar("logit_scale"), call.scalar("logit_bias")
-        return call.reduce(call.dense(reference.siglip, scale, bias, normalize, same_id))
-    return call.fused(logistic.SIGLIP_BY_ID if same_id == "positive" and ids is not None else logistic.SIGLIP, TOWERS)
+        return call.reduce(
+            call.dense(reference.siglip, call.number(scale), call.number(bias, None), normalize, same_id)
+        )
+    maths = logistic.SIGLIP_BY_ID if same_id == "positive" and ids is not None else logistic.SIGLIP
+    return call.fused(maths, TOWERS, Logits(scale=scale, bias=bias, normalize=normalize))

@@ -19,8 +19,8 @@ from bench.offline.compiler import Code, Launch, compiling
 from bench.offline.model import sass, trace
 from bench.offline.model.chip import H100, SCHEDULERS
 from bench.offline.model.launch import Kernel, estimate
-from wcl_kernels import products
-from wcl_kernels.launch import ceil_div
+from wcl_kernels.gpu.host import products
+from wcl_kernels.gpu.host.launch import ceil_div
 
 ARCH = 90
 Parts = dict[str, float]  # milliseconds, by the name of a kernel

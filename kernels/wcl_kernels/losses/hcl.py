@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from wcl_kernels import op
 from wcl_kernels.losses.softmax import debias, nonzero
-from wcl_kernels.maths import Anchor, Outcome, Pair, PairLoss, Pass, Peaks, Value
+from wcl_kernels.maths import Anchor, Outcome, Pair, PairLoss, Pass, RowMax, Value
 
 LEAST_BETA = 1e-20  # as good as 0, but it keeps the exponent of a pair that is left out at −∞
 
@@ -24,7 +24,7 @@ def tilted(pair: Pair) -> Tilted:
     return Tilted(steep=gentle * pair.e, gentle=gentle)
 
 
-def rescale_tilted(sums: Tilted, shift: Peaks, options: HardOptions) -> Tilted:
+def rescale_tilted(sums: Tilted, shift: RowMax, options: HardOptions) -> Tilted:
     steep = sums.steep * op.exp2(shift.main * (1 + options.beta))
     return Tilted(steep=steep, gentle=sums.gentle * op.exp2(shift.main * options.beta))
 
@@ -41,10 +41,9 @@ def hard_cross_entropy(sums: Tilted, anchor: Anchor) -> Outcome:
 
 HARD_NEGATIVE = PairLoss(
     "hard_negative",
-    Pass(tilted, rescale=rescale_tilted, reads_options=True),
+    Pass(tilted, rescale=rescale_tilted),
     hard_cross_entropy,
     slopes=Tilted,
     options=HardOptions,
-    counts=True,
     steepness=lambda options: 1 + options.beta,
 )

@@ -37,7 +37,7 @@ def sum_of_pairs(sums: Logistic, anchor: Anchor) -> Outcome:
 
 
 SOFTPLUS = Pass(softplus)
-NT_LOGISTIC = PairLoss("nt_logistic", SOFTPLUS, mean_of_pairs, slopes=Slope, counts=True)
+NT_LOGISTIC = PairLoss("nt_logistic", SOFTPLUS, mean_of_pairs, slopes=Slope)
 SIGLIP = PairLoss("siglip", SOFTPLUS, sum_of_pairs, slopes=Slope, fixed_slopes=Slope(1.0))
 
 

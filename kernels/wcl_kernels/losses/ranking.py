@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from wcl_kernels import op
-from wcl_kernels.maths import NO_PEAK, Anchor, Nothing, Outcome, Pair, PairLoss, Pass, Value
+from wcl_kernels.maths import NO_MAX, Anchor, Nothing, Outcome, Pair, PairLoss, Pass, Value
 
 
 class Choice(NamedTuple):
@@ -19,10 +19,10 @@ def semi_hard(pair: Pair) -> Choice:
 
 def chosen_column(sums: Choice, anchor: Anchor) -> Outcome:
     """−1 for an anchor with no negatives."""
-    return Outcome(loss=op.where(sums.key > NO_PEAK, sums.column, -1.0), slopes=Nothing(), by_positive=0.0)
+    return Outcome(loss=op.where(sums.key > NO_MAX, sums.column, -1.0), slopes=Nothing(), by_positive=0.0)
 
 
-SEMI_HARD = PairLoss("semi_hard", Pass(semi_hard, ignored_at=math.inf, picks=True), chosen_column)
+SEMI_HARD = PairLoss("semi_hard", Pass(semi_hard, ignored_at=math.inf, picks=True), chosen_column, slopes=Nothing)
 
 
 class RankOptions(NamedTuple):
@@ -42,4 +42,4 @@ def rank(sums: Ahead, anchor: Anchor) -> Outcome:
     return Outcome(loss=sums.ahead, slopes=Nothing(), by_positive=0.0)
 
 
-POSITIVE_RANK = PairLoss("positive_rank", Pass(ahead, reads_options=True), rank, options=RankOptions)
+POSITIVE_RANK = PairLoss("positive_rank", Pass(ahead), rank, slopes=Nothing, options=RankOptions)

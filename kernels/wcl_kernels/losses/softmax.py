@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from wcl_kernels import op
-from wcl_kernels.maths import Anchor, Outcome, Pair, PairLoss, Pass, Peaks, Record, Value
+from wcl_kernels.maths import Anchor, Outcome, Pair, PairLoss, Pass, Record, RowMax, Value
 
 LINEAR_FROM = 60.0  # beyond this log(S/p), 1 and τ⁺·N vanish beside S/p even in float64
 LARGEST_RATIO = math.exp(LINEAR_FROM)
@@ -37,7 +37,7 @@ def exp(pair: Pair) -> Total:
     return Total(pair.e)
 
 
-def rescale_total(sums: Total, shift: Peaks, options: Record) -> Total:
+def rescale_total(sums: Total, shift: RowMax, options: Record) -> Total:
     return Total(sums.total * op.exp2(shift.main))
 
 
@@ -47,15 +47,15 @@ def nonzero(total: Value) -> Value:
 
 
 def cross_entropy(sums: Total, anchor: Anchor) -> Outcome:
-    log_ratio = op.log(sums.total) + anchor.peak - anchor.positive
+    log_ratio = op.log(sums.total) + anchor.row_max - anchor.positive
     share = op.sigmoid(log_ratio)  # of the softmax that goes to the negatives
     return Outcome(loss=op.softplus(log_ratio), slopes=Total(share / nonzero(sums.total)), by_positive=-share)
 
 
 def debias(total: Value, anchor: Anchor) -> Debiased:
-    """`total` is S, in units of the anchor's peak. Everything below is divided by p."""
+    """`total` is S, in units of exp(the anchor's row_max). Everything below is divided by p."""
     tau_plus = anchor.options.tau_plus
-    lead = anchor.peak - anchor.positive
+    lead = anchor.row_max - anchor.positive
     # The subtraction below magnifies rounding, so S/p does not go through a logarithm. Two factors cannot overflow.
     root = op.exp(op.minimum(0.5 * lead, 80.0))
     plain = op.minimum(total * root * root, LARGEST_RATIO) / (1 - tau_plus)
@@ -82,4 +82,4 @@ def debiased_cross_entropy(sums: Total, anchor: Anchor) -> Outcome:
 
 EXP = Pass(exp, rescale=rescale_total)
 SOFTMAX = PairLoss("softmax", EXP, cross_entropy, slopes=Total)
-DEBIASED = PairLoss("debiased", EXP, debiased_cross_entropy, slopes=Total, options=DebiasedOptions, counts=True)
+DEBIASED = PairLoss("debiased", EXP, debiased_cross_entropy, slopes=Total, options=DebiasedOptions)

@@ -22,14 +22,12 @@ class Slope(NamedTuple):
 
 def hinge(pair: Pair) -> Hinge:
     excess = op.maximum(pair.cos - (pair.positive - pair.options.margin), 0.0)
-    return Hinge(excess=excess, active=op.sign(excess))
+    return Hinge(excess=excess, active=op.step(excess))
 
 
 def mean_excess(sums: Hinge, anchor: Anchor) -> Outcome:
-    share = op.sign(sums.active) / nonzero(anchor.candidates)
+    share = op.step(sums.active) / nonzero(anchor.candidates)
     return Outcome(loss=sums.excess * share, slopes=Slope(share), by_positive=-sums.active * share)
 
 
-TRIPLET = PairLoss(
-    "triplet", Pass(hinge, reads_options=True), mean_excess, slopes=Slope, options=TripletOptions, counts=True
-)
+TRIPLET = PairLoss("triplet", Pass(hinge), mean_excess, slopes=Slope, options=TripletOptions)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from wcl_kernels import op
 from wcl_kernels.losses.softmax import DebiasedOptions, Total, debiased_cross_entropy, rescale_total
-from wcl_kernels.maths import Pair, PairLoss, Pass, Peaks, Record, Value
+from wcl_kernels.maths import Pair, PairLoss, Pass, Record, RowMax, Value
 
 EPSILON = 1e-6
 
@@ -32,7 +32,7 @@ def weighted_e(share: Value, pair: Pair) -> Total:
 
 # difficulty="similarity": the scores are e = exp(cos/t), and f, the same under the biased encoder.
 
-LEAST_SQUARES = 2.0**-84  # below any sum that is not empty; it keeps a denominator in the range of `op.divide`
+LEAST_SQUARES = 2.0**-84  # below any sum that is not empty; it keeps a denominator in the range of `op.divide_views`
 
 
 class SimilarityNorms(NamedTuple):
@@ -44,7 +44,7 @@ def similarity_norms(pair: Pair) -> Squares:
     return Squares(main=pair.e * pair.e, biased=pair.guide_e * pair.guide_e)
 
 
-def rescale_squares(sums: Squares, shift: Peaks, options: Record) -> Squares:
+def rescale_squares(sums: Squares, shift: RowMax, options: Record) -> Squares:
     return Squares(main=sums.main * op.exp2(2 * shift.main), biased=sums.biased * op.exp2(2 * shift.guide))
 
 
@@ -58,18 +58,17 @@ def similarity_weighted(pair: Pair) -> Total:
     """Multiplied through by ‖e_i‖, u / (u + v + 1e-6) is e / (e + f·ratio + epsilon)."""
     denominator = op.multiply_add(pair.guide_e, pair.norms.ratio, pair.e)
     denominator += pair.norms.epsilon
-    return weighted_e(op.divide(pair.e, denominator), pair)
+    return weighted_e(op.divide_views(pair.e, denominator), pair)
 
 
 BY_SIMILARITY = PairLoss(
     "wcl_similarity",
-    first_pass=Pass(similarity_norms, rescale=rescale_squares, guide_peak=True, per_encoder=True),
+    first_pass=Pass(similarity_norms, rescale=rescale_squares, per_encoder=True),
     norms=norms_of_similarities,
     sums=Pass(similarity_weighted),
     last_step=debiased_cross_entropy,
     slopes=Total,
     options=DebiasedOptions,
-    counts=True,
 )
 
 
@@ -106,7 +105,7 @@ def distance_weighted(pair: Pair) -> Total:
     u *= pair.norms.main
     denominator = op.multiply_add(distance(pair.guide_cos), pair.norms.biased, u)  # u + v
     denominator += EPSILON
-    return weighted_e(op.divide(u, denominator), pair)
+    return weighted_e(op.divide_views(u, denominator), pair)
 
 
 BY_DISTANCE = PairLoss(
@@ -117,5 +116,4 @@ BY_DISTANCE = PairLoss(
     last_step=debiased_cross_entropy,
     slopes=Total,
     options=DebiasedOptions,
-    counts=True,
 )

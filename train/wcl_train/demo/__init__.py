@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import wcl_fast
-from wcl_fast.options import resolve_backend
+from wcl_fast.backends import resolve_backend
 from wcl_train.data import Data, load_data
 from wcl_train.data.duplicates import warn_of_duplicates
 from wcl_train.data.pipeline import Pipeline

@@ -1,0 +1,144 @@
+"""The contract between a call and a back end, and the one list of steps that both back ends follow.
+
+`tiled.plan` implements it in PyTorch, and `gpu.plan` in Triton.
+
+Across ranks, each works out its own anchors and the gradients of its own rows. The backward pass gathers a few
+numbers per anchor, from which a rank rebuilds what every other rank's loss owes to its rows. No gradient is sent.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from wcl_kernels.maths import DLOGIT_RANGE, LEAST_CEILING, Pass, Value
+from wcl_kernels.problem import BySide, Derivatives, Inputs, Numbers, PerInput, Problem, Regime, Request, Shapes
+
+NO_GRAD_ACCS = BySide(None, None, None)
+Ranges = Callable[[str], AbstractContextManager[Any]]  # names a stretch of work for a profiler
+Gather = Callable[[Tensor], Tensor]  # from this rank's anchors to those of all ranks
+
+
+class Operands(NamedTuple):
+    """What a back end makes of the inputs. It can be made again at any time."""
+
+    main: Tensor
+    guide: Tensor | None
+    ids: Tensor | None
+    lengths: Tensor | None  # of the rows as they were given, if the back end keeps them
+
+
+@dataclass(slots=True)
+class Work:
+    """What the steps of one call hand on to each other."""
+
+    operands: Operands
+    numbers: Numbers
+    stats: Tensor
+    scalars: Tensor  # in the back end's own layout
+    grad_accs: BySide = NO_GRAD_ACCS  # Σ_j dlogit_ij · operand_j for each side's own rows, as [slots, rows, width]
+
+
+class Losses(NamedTuple):
+    values: Tensor
+    counted: Value  # 1 for an anchor that counts in a mean
+
+
+class Group(Protocol):
+    """Anchors whose losses are worked out together. The GPU takes all at once, and PyTorch a strip at a time."""
+
+    def forward(self, sweep_pass: Pass) -> None:
+        """Sum a pass's terms for each anchor."""
+
+    def epilogue(self) -> Losses:
+        """Take the loss's last step, and store its derivatives in the stats."""
+
+    def backward(self) -> None:
+        """In an `early` problem, add what these anchors' losses owe to the grad_accs."""
+
+
+class Plan(Protocol):
+    """How a back end carries out one kind of call. It holds nothing of any single call."""
+
+    @property
+    def problem(self) -> Problem: ...
+
+    def running(self) -> AbstractContextManager[Any]:
+        """The context in which every step runs."""
+
+    def prepare(self, inputs: Inputs, numbers: Numbers) -> Work:
+        """Make the operands, and the `RowInfo` of the stats."""
+
+    def groups(self, work: Work) -> Iterable[Group]: ...
+
+    def reduce(self, work: Work, losses: list[Losses]) -> Tensor:
+        """From the groups' losses to the call's result."""
+
+    def backward(self, work: Work) -> None:
+        """Make the grad_accs of a problem that is not `early`."""
+
+    def finish(self, work: Work, trained: PerInput, upstream: Tensor) -> PerInput:
+        """From the grad_accs to the gradients of `trained`, times the one number `upstream`."""
+
+
+class Backend(Protocol):
+    """A module that makes plans. The rest tells `torch.compile` the shapes of a `Work`, before there is a plan."""
+
+    ROW_PADDING: int
+
+    def plan_for(self, request: Request, shapes: Shapes, regime: Regime) -> Plan: ...
+
+    def is_early(self, request: Request, shapes: Shapes, regime: Regime) -> bool: ...
+
+    def padded_width(self, width: int) -> int: ...
+
+    def scalars_size(self, request: Request) -> int: ...
+
+
+def forward(plan: Plan, inputs: Inputs, numbers: Numbers, named: Ranges) -> tuple[Tensor, Work]:
+    loss, losses = plan.problem.loss, []
+    with plan.running():
+        with named("prepare"):
+            work = plan.prepare(inputs, numbers)
+        for group in plan.groups(work):
+            for sweep_pass in loss.passes:
+                with named(f"forward {sweep_pass.name}"):
+                    group.forward(sweep_pass)
+            with named("rows"):
+                losses.append(group.epilogue())
+            if plan.problem.early:
+                with named(f"backward {loss.sums.name}"):
+                    group.backward()
+        return plan.reduce(work, losses), work
+
+
+def backward(
+    plan: Plan, work: Work, trained: PerInput, upstream: Tensor, gather: Gather | None, named: Ranges
+) -> PerInput:
+    problem = plan.problem
+    with plan.running():
+        if problem.request.reduction == "none":
+            work.stats, upstream = _times_upstream(problem, work.stats, upstream, gather)
+        if not problem.early:
+            with named(f"backward {problem.loss.sums.name}"):
+                plan.backward(work)
+        with named("finish"):
+            return plan.finish(work, trained, upstream)
+
+
+def _times_upstream(problem: Problem, stats: Tensor, upstream: Tensor, gather: Gather | None) -> tuple[Tensor, Tensor]:
+    """The stats of all ranks' anchors with their upstream gradients multiplied in, and the factor left over."""
+    stats, first_row = stats.clone(), problem.stats_rows.derivatives
+    by_side = upstream.reshape(len(problem.anchor_sides), problem.layout.views, problem.shapes.samples.size)
+    for side, by_view in zip(problem.anchor_sides, by_side, strict=True):
+        own = stats[:, side.own.start : side.own.stop]
+        own[first_row:] *= by_view.T.flatten()
+        if gather is not None:
+            stats[:, side.whole.start : side.whole.stop] = gather(own.T).T
+    ceilings = Derivatives(*stats[first_row : problem.stats_rows.slopes]).ceiling
+    factor = torch.linalg.vector_norm(ceilings, torch.inf).clamp_min_(LEAST_CEILING).div_(DLOGIT_RANGE)
+    stats[first_row:] /= factor
+    return stats, factor

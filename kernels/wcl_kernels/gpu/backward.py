@@ -1,0 +1,199 @@
+"""The backward loop: rebuild each pair's dlogit, ∂loss/∂logit, and add Σ_j dlogit_ij · operand_j to row i's grad_acc.
+
+A dlogit is the sum of what the row's loss and the column's loss owe to the pair. So a program finishes its own rows,
+and needs no atomics. Rows too wide to stay on chip leave no room for a grad_acc either, and the loop then stores the
+dlogits for `host.products`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from wcl_kernels import tiles
+from wcl_kernels.gpu.device import blocks, pairs
+from wcl_kernels.gpu.device.pairs import Constants, Dots, Source, Stats
+from wcl_kernels.gpu.device.records import as_mask
+from wcl_kernels.gpu.host.launch import Launch, ceil_div, kernel_name
+from wcl_kernels.gpu.host.products import Block, blocks_of, buffer_shape
+from wcl_kernels.gpu.host.tiling import SWEEP_SIZES, Tiling, visited_columns
+from wcl_kernels.gpu.host.translate import Variant
+from wcl_kernels.gpu.host.variants import pairs_variant, sloped_terms
+from wcl_kernels.problem import BySide, RowInfo, Sweep
+from wcl_kernels.tiles import TileConfig
+
+
+@triton.jit
+def _owed(
+    dots: Dots, anchor: Stats, slopes: tl.tuple, candidate: RowInfo, constants: Constants, VARIANT: tl.constexpr
+) -> tl.tensor:
+    """∂(the anchor's loss)/∂logit."""
+    PAIRS: tl.constexpr = VARIANT.pairs
+    dlogits = pairs.weighted_sum(pairs.terms_of(dots, anchor, constants, PAIRS), slopes, VARIANT)
+    if PAIRS.ruled:
+        rule = pairs.rule_for(dots, anchor.info, candidate, constants, PAIRS)
+        dlogits = tl.where(rule.summed, dlogits * rule.weight, 0.0)
+    return dlogits
+
+
+@triton.jit
+def _store_grad_acc(corner: tl.tensor, grad_acc: tl.tensor, adds: tl.tensor) -> None:
+    """In two halves, since the registers cannot hold both the grad_acc and all that it is added to."""
+    ROWS: tl.constexpr = grad_acc.shape[0]
+    HALF: tl.constexpr = grad_acc.shape[1] // 2
+    halves = blocks.left_and_right(grad_acc)
+    for n in tl.static_range(2):
+        place = corner + tl.arange(0, ROWS)[:, None] * (2 * HALF) + n * HALF + tl.arange(0, HALF)[None, :]
+        tl.store(place, halves[n] + tl.load(place, adds, 0.0))
+
+
+@triton.jit(repr=kernel_name, do_not_specialize=[*SWEEP_SIZES, "adds"])
+def _backward(
+    operands: tl.tensor,
+    guides: tl.tensor,
+    ids: tl.tensor,
+    stats: tl.tensor,
+    scalars: tl.tensor,
+    weight_constants: tl.tuple,
+    out: tl.tensor,
+    stats_stride: int,
+    row_start: int,
+    row_count: int,
+    column_start: int,
+    lowest_column: int,
+    column_count: int,
+    diagonal: int,
+    views: int,
+    first_row: int,
+    first_column: int,
+    end_column: int,
+    width: int,
+    guide_width: int,
+    slot_stride: tl.int64,
+    block_stride: int,
+    adds: int,
+    VARIANT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """`out` is a block of dlogits if the rows are streamed, and otherwise the grad_acc, to which a launch may add."""
+    PAIRS: tl.constexpr = VARIANT.pairs
+    SLOPES: tl.constexpr = len(VARIANT.sloped_terms)
+    DEPTH: tl.constexpr = PAIRS.depth
+    IN_PAIRS: tl.constexpr = VARIANT.stats_in_pairs
+    top = first_row + tl.program_id(0) * BLOCK_M
+    own = row_start + tl.minimum(top + tl.arange(0, BLOCK_M), row_count - 1)
+    source = Source(operands, guides, ids, width, guide_width, column_start)
+    row_block = pairs.load_row_block(source, own, PAIRS)
+    constants = pairs.load_constants(scalars, weight_constants, PAIRS)
+    extent = blocks.Extent(row_count, lowest_column, column_count, diagonal, views)
+    slopes = VARIANT.slopes_row * stats_stride
+    row_stats = pairs.load_stats(stats, own, stats_stride, 1, False, PAIRS)
+    row_slopes = pairs.load_vectors(stats + slopes, own, stats_stride, SLOPES, 1, False)
+    if not PAIRS.streamed:
+        grad_acc = tl.zeros((BLOCK_M, DEPTH), tl.float32)
+
+    SLICES: tl.constexpr = PAIRS.slices
+    SLICE: tl.constexpr = BLOCK_N // SLICES
+    start, stop = blocks.column_range(first_column, end_column, BLOCK_N)
+    for tile_left in range(start, stop, BLOCK_N):
+        tile, candidates = pairs.multiply(row_block, source, tile_left, BLOCK_N, PAIRS)
+        for n in tl.static_range(SLICES):
+            left = tile_left + n * SLICE if n > 0 else tile_left
+            dots = pairs.slice_of(tile, n, row_block, source, left, PAIRS)
+            first, across = stats + column_start + tl.multiple_of(left, SLICE), tl.arange(0, SLICE)
+            column_stats = pairs.load_stats(first, across, stats_stride, 0, IN_PAIRS, PAIRS)
+            if VARIANT.column_anchors:
+                column_slopes = pairs.load_vectors(first + slopes, across, stats_stride, SLOPES, 0, IN_PAIRS)
+                owed = _owed(dots, column_stats, column_slopes, row_stats.info, constants, VARIANT)
+                if VARIANT.row_anchors:
+                    owed += _owed(dots, row_stats, row_slopes, column_stats.info, constants, VARIANT)
+            else:
+                owed = _owed(dots, row_stats, row_slopes, column_stats.info, constants, VARIANT)
+            if blocks.needs_mask(top, left, extent, BLOCK_M, SLICE):
+                owed = tl.where(blocks.inside_extent(top, left, extent, BLOCK_M, SLICE), owed, 0.0)
+
+            if PAIRS.streamed:
+                corner = out + (top - first_row) * block_stride + tl.multiple_of(left - first_column, SLICE)
+                blocks.store_dlogits(corner, block_stride, slot_stride, owed, PAIRS.exact)
+            else:
+                grad_acc = blocks.add_product(grad_acc, blocks.split_halves(owed), candidates, PAIRS.exact)
+
+    if not PAIRS.streamed:
+        corner = out + tl.program_id(1).to(tl.int64) * slot_stride + top.to(tl.int64) * DEPTH
+        _store_grad_acc(corner, grad_acc, as_mask(adds != 0))
+
+
+class BackwardPlan(NamedTuple):
+    grad_acc_shapes: BySide  # [slots, padded own rows, padded width] of float32, to be summed over the slots
+    on_chip: list[tuple[str, Launch]]  # with the side whose grad_acc it writes
+    stored: list[tuple[Block, Launch]]
+    buffer_shape: tuple[int, int, int]
+    zeroed: bool  # the grad_accs must start at zero
+
+
+def grad_acc_shapes(tiling: Tiling, slots: dict[str, int]) -> BySide:
+    def shape(name: str, rows: int) -> tuple[int, int, int]:
+        return slots.get(name, 1), tiles.padded_rows(rows), tiling.width
+
+    return BySide(*(shape(side.name, len(side.own)) if side and side.needs_grad else None for side in tiling.sides))
+
+
+def _launch(tiling: Tiling, sweep: Sweep, tile: TileConfig, grid: tuple[int, int], **placing: Any) -> Launch:
+    variant = Variant(
+        name=tiling.kernel_name("backward", tiling.loss.sums, sweep),
+        pairs=pairs_variant(tiling, sweep, tiling.loss.sums, tile),
+        sloped_terms=sloped_terms(tiling),
+        slopes_row=tiling.stats_rows.slopes,
+        row_anchors=sweep.rows.anchors,  # the rows have losses
+        column_anchors=sweep.columns.anchors,
+        stats_in_pairs=not tile.depth
+        and (tile.columns == 128 or (tiling.modelled and tile.columns == 16 * tile.warps)),
+    )
+    return Launch(_backward, grid, **tiling.sweep_arguments(sweep, tile), **placing, VARIANT=variant)
+
+
+def _plan_on_chip(tiling: Tiling, sweeps: dict[Sweep, TileConfig]) -> BackwardPlan:
+    longest = max(len(sweep.column_range) for sweep in sweeps)
+    slots: dict[str, int] = {}
+    launches = []
+    for sweep, tile in sweeps.items():
+        name, row_blocks, columns = sweep.rows.name, ceil_div(len(sweep.rows.own), tile.rows), visited_columns(sweep)
+        adds = name in slots
+        splits = slots.setdefault(name, tiling.splits(tile, row_blocks, longest))
+        # Tensor cores truncate as they accumulate, so a long sum is carried in memory from launch to launch.
+        for left in range(columns.start, max(columns.stop, columns.start + 1), tiles.tuning.chain):
+            placing = {"first_row": 0, "first_column": left, "end_column": min(left + tiles.tuning.chain, columns.stop)}
+            placing |= {"slot_stride": tiles.padded_rows(len(sweep.rows.own)) * tiling.width, "block_stride": 0}
+            launches.append((name, _launch(tiling, sweep, tile, (row_blocks, splits), **placing, adds=int(adds))))
+            adds = True
+    unreached = any(side and side.needs_grad and side.name not in slots for side in tiling.sides)
+    return BackwardPlan(grad_acc_shapes(tiling, slots), launches, [], (0, 0, 0), unreached)
+
+
+def _plan_stored(tiling: Tiling, sweeps: dict[Sweep, TileConfig]) -> BackwardPlan:
+    squares = [block for sweep, tile in sweeps.items() for block in blocks_of(tiling, sweep, tile)]
+    buffer = _, most_rows, most_columns = buffer_shape(tiling, squares)
+    stored = []
+    for block in squares:
+        tile = sweeps[block.sweep]
+        placing = {"first_row": block.rows.start, "first_column": block.columns.start, "end_column": block.columns.stop}
+        placing |= {"slot_stride": most_rows * most_columns, "block_stride": most_columns, "adds": 0}
+        grid = (len(block.rows) // tile.rows, len(block.columns) // tile.columns)
+        stored.append((block, _launch(tiling, block.sweep, tile, grid, **placing)))
+    return BackwardPlan(grad_acc_shapes(tiling, {}), [], stored, buffer, True)
+
+
+def plan_backward(tiling: Tiling) -> BackwardPlan:
+    def tiled(share_blocks: bool) -> dict[Sweep, TileConfig]:
+        return {
+            sweep: tiling.tile("backward", tiling.loss.sums, sweep) for sweep in tiling.backward_sweeps(share_blocks)
+        }
+
+    if tiling.early:  # the forward sweep stores the dlogits
+        return BackwardPlan(grad_acc_shapes(tiling, {}), [], [], (0, 0, 0), zeroed=True)
+    sweeps = tiled(share_blocks=False)
+    if sweeps and not any(tile.depth for tile in sweeps.values()):
+        return _plan_on_chip(tiling, sweeps)
+    depth = max((tile.depth for tile in sweeps.values()), default=0)
+    return _plan_stored(tiling, {sweep: tile._replace(depth=depth) for sweep, tile in tiled(share_blocks=True).items()})

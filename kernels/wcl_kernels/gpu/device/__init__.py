@@ -1,0 +1,1 @@
+"""Functions that the kernels call, which run on the GPU."""

@@ -1,0 +1,1 @@
+"""Code that runs on the host: cutting a problem into tiles, compiling and launching."""

@@ -1,0 +1,54 @@
+"""Launching a kernel whose grid and sizes a plan has already worked out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# For the kernels around the sweeps, which memory limits. A multiply-add fused into the first step of a sum across
+# lanes would leave the lanes with different bits, and which of them a GPU keeps is not defined.
+# Without `maxnreg`, ptxas spills a few registers to get down to 64 or 80.
+ROW_KERNEL = {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
+
+
+def kernel_name(specialization: Any) -> str:
+    """What profilers call a compiled kernel."""
+    return str(specialization.constants["VARIANT"].name)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def aligned(*values: Any) -> list[Any]:
+    """Tensors as the kernels take them: contiguous, from a multiple of 16 bytes. None and floats stay as they are."""
+    return [
+        x if x is None or type(x) is float or (x.is_contiguous() and not x.data_ptr() % 16) else _fresh_copy(x)
+        for x in values
+    ]
+
+
+def _fresh_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+class Launch:
+    """A kernel, its grid and its last arguments. A call supplies the first ones: tensors and floats.
+
+    The first call goes through Triton's launcher, which specialises on the arguments and compiles. Later ones
+    call the compiled kernel, which costs the host a fraction of that. So every call must pass the same dtypes, on the
+    same device, and tensors that are `aligned`.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> None:
+        self.kernel, self.grid, self.fixed = kernel, (*grid, 1, 1)[:3], fixed
+        self.last_arguments = [fixed[name] for name in kernel.arg_names if name in fixed]
+        self.run_compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self.run_compiled is not None:
+            self.run_compiled(*arguments, *self.last_arguments)
+        elif all(self.grid):
+            compiled = self.kernel[self.grid](*arguments, **self.fixed)
+            if compiled is not None:  # the interpreter has nothing to keep
+                self.run_compiled = compiled[self.grid]

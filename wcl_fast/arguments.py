@@ -1,0 +1,164 @@
+"""From the arguments of a public function to a checked `Call`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from wcl_fast import agreement, backends, checks, distributed
+from wcl_fast.call import Call, Kind
+from wcl_fast.checks import Names
+from wcl_fast.distributed import ONE_RANK, Spread
+from wcl_fast.options import complete
+from wcl_fast.pair_weight import trace
+from wcl_fast.reference import PairWeight
+from wcl_kernels.problem import Inputs
+
+Guide = Sequence[Tensor] | None
+
+MOST_KINDS = 256
+_kinds: dict[Any, Kind] = {}  # of the calls on one rank that have passed their checks
+
+
+def checked_call(
+    loss: str,
+    names: Names,
+    inputs: Inputs,
+    options: dict[str, Any],
+    common: Mapping[str, Any],
+    *,
+    pair_weight: PairWeight = None,
+    guide: Guide = None,
+    pool_negatives: bool = False,
+    with_views: bool = False,
+) -> Call:
+    """Check the `inputs` that have `names`, the loss's own `options` and the `common` keywords."""
+    agreed, group = None, common.get("process_group")
+    across_ranks = common.get("gather_distributed") is True and distributed.spans_ranks(group)
+    if across_ranks and common.get("even_batches") is not True:
+
+        def check_and_describe() -> agreement.Description:
+            named, given = _with_guide(names, inputs, guide, pair_weight)
+            chosen = complete(common)
+            checks.tensors(named, given, with_views)
+            checks.weight_values(named, given)
+            compared = {name: chosen[name] for name in ("reduction", "backend", "precision")}
+            compared |= _checked_options(options, given) | {"pair_weight": trace(pair_weight, guide is not None)}
+            return agreement.describe(loss, named, given, compared)
+
+        agreed = agreement.agree(check_and_describe, names, inputs, group)
+
+    named, given = _with_guide(names, inputs, guide, pair_weight)
+    key = None if across_ranks else _key(loss, given, common)
+    kind = None if key is None else _kinds.get(key)
+    if kind is None:
+        chosen = complete(common)
+        checks.tensors(named, given, with_views)
+        given = given if agreed is None else _in_dtypes(given, agreed.dtypes)
+        kind = _kind(named, given, chosen, _spread(given, group, agreed, pool_negatives) if across_ranks else ONE_RANK)
+        if key is not None:
+            if len(_kinds) == MOST_KINDS:
+                _kinds.clear()
+            _kinds[key] = kind
+
+    # Values can change from one call of a kind to the next.
+    if kind.has_inference_tensors:
+        given = Inputs(*[x if x is None else _saveable(x) for x in given])  # type: ignore[arg-type]
+    if given.ids is not None or given.weights is not None:
+        checks.weight_values(named, given)
+        given = _split_samples_from_negatives(given, kind.dtype, agreed)
+    return Call(given, _checked_options(options, given), trace(pair_weight, guide is not None), kind)
+
+
+def _key(loss: str, inputs: Inputs, common: Mapping[str, Any]) -> Any:
+    """All that a `Kind` depends on. None while compiling, and for arguments that a check will refuse."""
+    if torch.compiler.is_compiling():
+        return None
+    try:
+        tensors = [x if x is None else (x.shape, x.dtype, x.device, x.layout, x.is_inference()) for x in inputs]
+        hash(key := (loss, *tensors, *common.items(), *map(type, common.values())))
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+    return key
+
+
+def _kind(names: Names, inputs: Inputs, chosen: Mapping[str, Any], spread: Spread) -> Kind:
+    checks.row_count(names.first, inputs.first.shape[0] if spread.samples is None else spread.samples.total)
+    if inputs.negatives is not None:
+        rows = inputs.negatives.shape[0] if spread.negatives is None else spread.negatives.total
+        checks.row_count(names.negatives, rows, least=0)
+    embeddings = [x for x in (*inputs.main(), *inputs.guides()) if x is not None]
+    double, halves = any(x.dtype == torch.float64 for x in embeddings), all(x.element_size() == 2 for x in embeddings)
+    dtype, eager = torch.float64 if double else torch.float32, not torch.compiler.is_compiling()
+    settled = eager and spread.samples is None
+    return Kind(
+        backend=backends.resolve_backend(chosen["backend"], inputs.first.device, double),
+        precision="fast" if halves and chosen["precision"] == "auto" else chosen["precision"],
+        reduction=chosen["reduction"],
+        dtype=dtype,
+        spread=spread,
+        has_inference_tensors=eager and any(x is not None and x.is_inference() for x in inputs),
+        shapes=backends.shapes_of(_split_samples_from_negatives(inputs, dtype, None), spread) if settled else None,
+    )
+
+
+def _checked_options(options: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
+    """Tensors among them move to the inputs' device."""
+    checked = {}
+    for name, given in options.items():
+        value = checked[name] = checks.option(name, given)
+        if isinstance(value, Tensor):
+            if value.device != (device := inputs.first.device) and not value.is_cpu:
+                raise ValueError(f"{name} must be on the CPU or on {device}, got {value.device}")
+            checked[name] = _saveable(value if value.device == device else value.to(device))
+    return checked
+
+
+def _saveable(x: Tensor) -> Tensor:
+    """Autograd cannot keep a tensor that was made under `torch.inference_mode`, but it can keep a copy."""
+    return x.clone() if not torch.compiler.is_compiling() and x.is_inference() and torch.is_grad_enabled() else x
+
+
+def _with_guide(names: Names, inputs: Inputs, guide: Guide, pair_weight: PairWeight) -> tuple[Names, Inputs]:
+    if guide is None:
+        return names, inputs
+    if pair_weight is None:
+        raise ValueError("guide is read only by a weight function, but pair_weight is None")
+    guided = names.main()[: 2 if inputs.negatives is None else 3]
+    if not isinstance(guide, tuple | list) or len(guide) != len(guided):
+        got = f"{len(guide)} of them" if isinstance(guide, tuple | list) else f"a {type(guide).__name__}"
+        raise TypeError(f"guide must be a tuple with embeddings for each of ({', '.join(guided)}), got {got}")
+    guide_names = [f"guide[{n}]" for n in range(len(guide))]
+    return names.with_embeddings(names.main(), [*guide_names, None]), inputs.with_embeddings(
+        inputs.main(), [*guide, None]
+    )
+
+
+def _in_dtypes(inputs: Inputs, dtypes: Sequence[torch.dtype]) -> Inputs:
+    pairs = zip((*inputs.main(), *inputs.guides()), dtypes, strict=True)
+    first, second, negatives, *guides = [x if x is None else x.to(dtype) for x, dtype in pairs]
+    return inputs.with_embeddings((first, second, negatives), guides)
+
+
+def _spread(inputs: Inputs, group: Any, agreed: agreement.Agreed | None, pool_negatives: bool) -> Spread:
+    """Without an agreement, the caller has promised that every rank has as many rows as this one."""
+    world, negatives = dist.get_world_size(group), inputs.negatives
+    samples = distributed.shards_of(group, (inputs.first.shape[0],) * world if agreed is None else agreed.rows)
+    if negatives is None or not (pool_negatives or negatives.dim() == 3):
+        return Spread(samples, None)
+    negative_rows = (negatives.shape[0],) * world if agreed is None else agreed.negative_rows
+    return Spread(samples, distributed.shards_of(group, negative_rows))
+
+
+def _split_samples_from_negatives(inputs: Inputs, dtype: torch.dtype, agreed: agreement.Agreed | None) -> Inputs:
+    def split(x: Tensor | None, as_dtype: torch.dtype, covers_elsewhere: bool) -> tuple[Any, Any]:
+        if x is None:
+            return None, None
+        x, rows = x.detach().to(as_dtype), inputs.first.shape[0]
+        return x[:rows], x[rows:] if x.shape[0] > rows or covers_elsewhere else None
+
+    ids, negative_ids = split(inputs.ids, torch.int64, agreed is not None and agreed.ids_cover)
+    weights, negative_weights = split(inputs.weights, dtype, agreed is not None and agreed.weights_cover)
+    return inputs._replace(ids=ids, negative_ids=negative_ids, weights=weights, negative_weights=negative_weights)
