@@ -61,7 +61,7 @@ def test_a_variants_key_covers_all_that_it_holds():
 
 def test_every_key_of_the_packaged_table_belongs_to_a_kernel():
     table, launched = json.loads(resources.files("wcl_kernels").joinpath("tiles.json").read_text()), set()
-    settings = itertools.product(CASES, (64, 256, 320), ("fast", "exact"), ("ordinary", "low"), ("small", "large"))
+    settings = itertools.product(CASES, (64, 256, 320), ("fast", "exact"), ("ordinary", "low"), audit.BATCHES)
     with mock.patch.object(Launch, "__call__"), mock.patch.object(runtime, "architecture", return_value=90):
         for setting in settings:
             with tune.recording_keys() as keys:

@@ -80,7 +80,7 @@ def _backward(
     PAIRS: tl.constexpr = VARIANT.pairs
     SLOPES: tl.constexpr = len(VARIANT.sloped_terms)
     DEPTH: tl.constexpr = PAIRS.depth
-    IN_PAIRS: tl.constexpr = VARIANT.stats_in_pairs
+    IN_PAIRS: tl.constexpr = PAIRS.stats_in_pairs
     top = first_row + tl.program_id(0) * BLOCK_M
     own = row_start + tl.minimum(top + tl.arange(0, BLOCK_M), row_count - 1)
     source = Source(operands, guides, ids, width, guide_width, column_start)
@@ -142,13 +142,11 @@ def grad_acc_shapes(tiling: Tiling, slots: dict[str, int]) -> BySide:
 def _launch(tiling: Tiling, sweep: Sweep, tile: TileConfig, grid: tuple[int, int], **placing: Any) -> Launch:
     variant = Variant(
         name=tiling.kernel_name("backward", tiling.loss.sums, sweep),
-        pairs=pairs_variant(tiling, sweep, tiling.loss.sums, tile),
+        pairs=pairs_variant(tiling, sweep, tiling.loss.sums, tile, "backward"),
         sloped_terms=sloped_terms(tiling),
         slopes_row=tiling.stats_rows.slopes,
         row_anchors=sweep.rows.anchors,  # the rows have losses
         column_anchors=sweep.columns.anchors,
-        stats_in_pairs=not tile.depth
-        and (tile.columns == 128 or (tiling.modelled and tile.columns == 16 * tile.warps)),
     )
     return Launch(_backward, grid, **tiling.sweep_arguments(sweep, tile), **placing, VARIANT=variant)
 

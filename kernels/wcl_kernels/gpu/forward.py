@@ -184,7 +184,7 @@ def launch(
 ) -> Launch:
     """`placing` sets those of the kernel's arguments that differ from a plain sweep's."""
     tile, two_way = tiling.tile(direction, sweep_pass, sweep), direction == "two-way"
-    choices = pairs_variant(tiling, sweep, sweep_pass, tile)
+    choices = pairs_variant(tiling, sweep, sweep_pass, tile, direction)
     per_encoder = tiling.takes_one_encoder(direction, sweep_pass)
     choices = choices.but(turned=two_way and _is_turned(tiling, sweep_pass, tile))
     variant = Variant(

@@ -95,14 +95,20 @@ def multiply(rows: RowBlock, source: Source, left: tl.tensor, BLOCK_N: tl.conste
     if PAIRS.guide_depth > 0:
         guide, _ = tile_dots(rows.guide, source.guides, first, source.guide_width, BLOCK_N, PAIRS)
     if PAIRS.same_id != "":
-        same_id = _same_ids(rows, source, left, BLOCK_N)
+        same_id = _same_ids(rows, source, left, BLOCK_N, PAIRS)
     return Dots(main, guide, same_id, columns), candidates
 
 
 @triton.jit
-def _same_ids(rows: RowBlock, source: Source, left: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def _same_ids(rows: RowBlock, source: Source, left: tl.tensor, COLUMNS: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
     own, first = rows.ids[:, None], source.ids + source.column_start + tl.multiple_of(left, COLUMNS)
-    return own == tl.load(first + tl.arange(0, COLUMNS))[None, :]
+    if PAIRS.ids_in_pairs:  # as two words each, for the reason that `load_vectors` gives
+        words = first.to(tl.pointer_type(tl.int32), bitcast=True) + 2 * tl.arange(0, COLUMNS)[:, None]
+        low, high = tl.split(tl.load(words + tl.arange(0, 2)[None, :]))
+        same = (own.to(tl.int32) == low[None, :]) & ((own >> 32).to(tl.int32) == high[None, :])
+    else:
+        same = own == tl.load(first + tl.arange(0, COLUMNS))[None, :]
+    return same
 
 
 @triton.jit
@@ -117,7 +123,7 @@ def slice_of(dots: Dots, N: tl.constexpr, rows: RowBlock, source: Source, left: 
     if PAIRS.slices > 1:
         main = _columns_of(dots.main, N, PAIRS.slices)
         COLUMNS: tl.constexpr = main.shape[1]
-        same_id = _same_ids(rows, source, left, COLUMNS) if PAIRS.same_id != "" else main
+        same_id = _same_ids(rows, source, left, COLUMNS, PAIRS) if PAIRS.same_id != "" else main
         dots = Dots(main, _columns_of(dots.guide, N, PAIRS.slices), same_id, left + tl.arange(0, COLUMNS))
     return dots
 

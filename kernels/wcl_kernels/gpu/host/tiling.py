@@ -72,6 +72,14 @@ class Tiling(Problem):
         """Whether each program takes only one encoder. It then needs half the shared memory, and two run at once."""
         return self.modelled and direction == "two-way" and sweep_pass.per_encoder and self.width == self.guide_width
 
+    def slices(self, direction: str, sweep: Sweep, tile: TileConfig) -> int:
+        """In how many slices the maths takes a streamed tile's columns: the fewest that leave enough registers."""
+        if not (self.modelled and tile.depth and tile.columns >= 128):
+            return 1
+        if self.early or self.loss.by_id:
+            return 8
+        return (2 if sweep.rows.anchors else 4) if direction == "backward" and tile.columns == 256 else 1
+
     def tile_keys(self, direction: str, sweep_pass: Pass, sweep: Sweep) -> list[str]:
         widest = max(self.width, self.guide_width)
         encoders = 2 if self.guide_width and not self.takes_one_encoder(direction, sweep_pass) else 1

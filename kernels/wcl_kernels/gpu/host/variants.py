@@ -8,8 +8,9 @@ from wcl_kernels.problem import Sweep
 from wcl_kernels.tiles import TileConfig
 
 
-def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConfig) -> Variant:
-    loss = tiling.loss
+def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConfig, direction: str) -> Variant:
+    loss, resident_backward = tiling.loss, direction == "backward" and not tile.depth
+    two_threads_a_column = tiling.modelled and resident_backward and tile.columns == 16 * tile.warps
     steps = tuple(Variant(function=operation_for_triton(name), operands=of) for name, of in tiling.request.steps)
     return Variant(
         terms=for_triton(sweep_pass.terms),
@@ -29,8 +30,9 @@ def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConf
         ruled=tiling.is_ruled(sweep),  # any pair may be left out, and not only those on the diagonal or past an edge
         # every pair's terms are finite, so a weight of 0 is enough to leave it out
         finite=tiling.modelled and tiling.bounded and not loss.by_id,
-        # the maths takes a tile's columns in so many slices, one after another, to save registers
-        slices=8 if tiling.modelled and tile.depth and tile.columns >= 128 and (tiling.early or loss.by_id) else 1,
+        slices=tiling.slices(direction, sweep, tile),
+        stats_in_pairs=two_threads_a_column or (resident_backward and tile.columns == 128),  # see `load_vectors`
+        ids_in_pairs=two_threads_a_column and tile.warps == 4,
         turned=False,  # see `device.turned`
     )
 
