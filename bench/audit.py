@@ -18,7 +18,7 @@ from bench import estimate
 from bench.cases import CASES
 from bench.offline import counts
 from bench.offline.compiler import SHARED_KIB, TENSOR_MEMORY_COLUMNS, Launch, compiling
-from bench.tables import markdown
+from wcl_fast.selfcheck.report import markdown
 from wcl_kernels import tiles
 
 WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the width is not compiled in

@@ -12,7 +12,7 @@ import triton
 
 from bench.cases import CASES
 from bench.offline.model.step import Parts, milliseconds
-from bench.tables import markdown
+from wcl_fast.selfcheck.report import markdown
 
 CAVEAT = "These are estimates for an H100, from a model that is off by up to a quarter. Nothing ran on a GPU."
 

@@ -15,8 +15,8 @@ import torch
 
 from bench.cases import CASES, PLAIN
 from bench.offline.host import Step, dropped_launches, launches
-from bench.tables import markdown
 from bench.timing import implementations
+from wcl_fast.selfcheck.report import markdown
 
 
 class Setting(NamedTuple):

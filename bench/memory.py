@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from bench.cases import FORMS, PLAIN
-from bench.tables import markdown
 from bench.timing import measure
+from wcl_fast.selfcheck.report import markdown
 
 LOSSES = PLAIN | FORMS
 

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,30 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 import wcl_fast
 from bench.cases import Case
+from wcl_fast.selfcheck.accuracy import OVER_DENSE, Errors, relative, tolerance, worst_anchor
 
 DEBIASED = ("wcl_loss", "debiased_loss", "hard_negative_loss")
 
 
 LEAST_CLEAR = 0.25  # the share of anchors that must be clear, or the table would say little about the inputs
-OVER_DENSE = 3.0  # by how much an error over all anchors may exceed the dense formula's, besides the table's limit
-
-
-class Errors(NamedTuple):
-    loss: float  # of the sum over the anchors
-    anchor: float  # of the worst anchor's loss, relative to that loss or to the mean one, whichever is larger
-    gradient: float
-
-
-def tolerance(precision: str, temperature: float) -> Errors:
-    """The accuracy table: one column for t ≥ 0.07, and one for t down to 0.01."""
-    if precision == "exact":
-        return Errors(2e-5, 2e-5, 2e-5) if temperature >= 0.07 else Errors(2e-4, 2e-4, 2e-4)
-    return Errors(1e-4, 2e-3, 1e-3) if temperature >= 0.07 else Errors(1e-3, 2e-2, 1e-2)
-
-
-def relative(found: Tensor, expected: Tensor, least: float = 1e-30) -> float:
-    """‖found − expected‖ / ‖expected‖. `least` keeps values that float32 cannot hold out of the comparison."""
-    return float((found.detach().double() - expected.detach()).norm() / expected.detach().norm().clamp_min(least))
 
 
 def copies(inputs: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> dict[str, Tensor]:
@@ -115,10 +97,7 @@ def clear_anchors(case: Case, inputs: Mapping[str, Tensor], t: float, precision:
 def errors_between(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], anchors: Tensor | slice) -> Errors:
     """Of two results of `evaluate`, with the losses of the given anchors."""
     ours, true = found[0][anchors].double(), expected[0][anchors]
-    sizes = true.abs().clamp_min(true.abs().mean()).clamp_min(1e-30)
-    return Errors(
-        relative(ours.sum(), true.sum()), float(((ours - true).abs() / sizes).max()), relative(found[1], expected[1])
-    )
+    return Errors(relative(ours.sum(), true.sum()), worst_anchor(ours, true), relative(found[1], expected[1]))
 
 
 def _upstream(anchors: Tensor) -> Tensor:

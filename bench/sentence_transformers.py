@@ -21,10 +21,10 @@ from sentence_transformers.sentence_transformer import losses as theirs
 from sentence_transformers.sentence_transformer.modules import Normalize
 from torch import Tensor
 
-from bench.parity import relative
-from bench.tables import markdown
 from bench.timing import measure
 from wcl_fast.integrations import sentence_transformers as ours
+from wcl_fast.selfcheck.accuracy import relative
+from wcl_fast.selfcheck.report import markdown
 
 Step = Callable[[], list[Tensor]]  # returns the loss and each column's gradient
 

@@ -6,7 +6,6 @@ run it with --no-ranking under the others. Timing the candidates is `bench.quali
 """
 
 import argparse
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from bench.estimate import Step
 from bench.offline.host import counted_launches
 from bench.offline.model.step import ARCH, Parts
 from wcl_kernels import tiles
+from wcl_kernels.gpu.host.candidates import candidates, likeliest
 from wcl_kernels.gpu.host.tiling import Tiling
 from wcl_kernels.maths import Pass
 from wcl_kernels.problem import Sweep
@@ -26,61 +26,6 @@ from wcl_kernels.tiles import TileConfig
 
 LEAST_GAIN = 0.1  # of a sweep's time; the model cannot tell a smaller gap from none
 TABLE = Path(tiles.__file__).with_name("tiles.json")
-_STREAMED = "128x128x64/8/3 128x64x64/8/3 64x64x64/8/3 64x64x32/4/3 64x32x32/4/3"
-_STREAMED_EXACT = "128x64x64/8/3 128x64x32/8/3 64x64x32/8/3 64x32x32/4/3"
-
-# Rows x columns [x depth] / warps / stages, the likeliest to be fastest first. Two programs of 4 warps can share a
-# multiprocessor, so that one's products overlap the other's maths, and a third stage lets the loads run ahead.
-# sm_90 and sm_100 multiply straight from shared memory. The others keep the anchors in registers.
-_FROM_SHARED = {
-    "forward fast 128 one": "128x64/4/3 128x128/8/3 128x64/8/3 128x32/4/3",
-    "forward fast 128 two": "128x32/4/3 256x64/8/3 128x64/8/3 128x32/8/3",
-    "two-way fast 128 one": "128x64/4/3 128x32/4/3 128x64/8/3",
-    "two-way fast 128 two": "128x32/4/3 256x64/8/3 128x64/8/3 128x32/8/3",
-    "backward fast 128 one": "128x64/4/3 128x32/4/4 128x128/8/3 64x64/4/3 128x64/8/3 128x32/8/3",
-    "backward fast 128 two": "128x64/8/3 64x64/4/3 64x32/4/3 128x32/8/3",
-    "backward fast 256 one": "128x64/8/3 64x32/4/3 128x32/8/3",
-    "fast 256 one": "256x64/8/3 128x32/4/3 128x64/8/3 128x32/8/3",
-    "fast 256 two": "128x32/8/3 128x32/8/2",
-    "two-way fast wide one": "256x128x64/8/4 128x128x64/8/4 128x64x64/4/4",
-    "fast wide one": "128x256x64/8/4 128x128x64/8/3 128x128x64/8/4 128x64x64/4/4",
-    "fast wide": "128x128x64/8/4",
-    "exact 128 one": "128x64/8/2 128x32/8/2 128x16/8/2",
-    "exact 128 two": "128x32/8/2 128x16/8/2",
-}
-_IN_TENSOR_MEMORY = {  # sm_100 reads whole tiles back into registers, and has 512 columns for the accumulators
-    "fast 128": "128x64/8/3 128x32/8/3",
-    "fast 256": "128x32/8/2",
-    "fast wide one": "128x128x64/8/4 128x64x64/8/4",
-    "fast wide two": "128x64x64/8/4",
-    "forward exact 128": "128x32/8/2",
-}
-_FROM_REGISTERS = {
-    "backward fast 128": "128x64/8/2 128x32/8/2 64x32/4/2 128x16/8/2",
-    "fast 128": "128x64/8/2 128x32/8/2 64x32/8/2",
-    "exact 128 one": "64x32/4/2",
-}
-
-
-def _parse(text: str) -> TileConfig:
-    shape, warps, stages = text.split("/")
-    rows, columns, *depth = map(int, shape.split("x"))
-    return TileConfig(rows, columns, depth[0] if depth else 0, int(warps), int(stages))
-
-
-def _likeliest(arch: int, key: str) -> list[TileConfig]:
-    words = set(key.split()[:4])
-    lists = {9: _FROM_SHARED, 10: _IN_TENSOR_MEMORY}.get(arch // 10, _FROM_REGISTERS)
-    text = next((text for pattern, text in lists.items() if set(pattern.split()) <= words), "")
-    return [_parse(each) for each in text.split()]
-
-
-def candidates(arch: int, key: str) -> list[TileConfig]:
-    """The tiles to try for a table key, in order. Streaming the width always fits, so it comes last."""
-    streamed = _STREAMED_EXACT if "exact" in key.split() else _STREAMED
-    if arch // 10 == 10 and "exact" not in key.split():
-        streamed = "128x64x64/8/3 128x32x64/8/3 128x16x64/8/3"
-    return list(dict.fromkeys([*_likeliest(arch, key), *map(_parse, streamed.split())]))
 
 
 @contextmanager
@@ -96,16 +41,6 @@ def recording_keys() -> Iterator[dict[str, list[str]]]:
 
     with tiles.tuned(), mock.patch.object(Tiling, "kernel_name", record):  # a new tuning has no plans yet
         yield found
-
-
-def write_table(path: Path, table: Mapping[str, Mapping[str, TileConfig]]) -> None:
-    def section(arch: str) -> str:
-        lines = (f"    {json.dumps(key)}: {json.dumps(tile)}" for key, tile in sorted(table[arch].items()))
-        return f'  "{arch}": {{\n' + ",\n".join(lines) + "\n  }"
-
-    draft = path.with_suffix(".tmp")
-    draft.write_text("{\n" + ",\n".join(map(section, table)) + "\n}\n")
-    draft.replace(path)
 
 
 @contextmanager
@@ -162,7 +97,7 @@ def _best_tile(table: dict[str, TileConfig], key: str, users: Sequence[audit.Sce
     with _using(table) as keys:
         audit.launches_of(workloads[0], ARCH)
     name, present = next((name, _first_of(table, each)) for name, each in keys.items() if each[0] == key)
-    options = [tile for tile in _likeliest(ARCH, key) if _passes(table | {key: tile}, key, workloads)]
+    options = [tile for tile in likeliest(ARCH, key) if _passes(table | {key: tile}, key, workloads)]
     times = {
         tile: statistics.mean(sum(_estimate(table | {key: tile}, each).values()) for each in workloads)
         for tile in (present, *options)
@@ -225,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if arch == ARCH and not args.no_ranking:
             table = rank(table, [scenario for scenario in scenarios if scenario.precision == "fast"])
         table = fit(arch, table, scenarios)
-        write_table(TABLE, tiles.read_table(TABLE.read_text(), TABLE.name) | {f"sm_{arch}": table})
+        tiles.write_table(TABLE, tiles.read_table(TABLE.read_text(), TABLE.name) | {f"sm_{arch}": table})
 
 
 if __name__ == "__main__":

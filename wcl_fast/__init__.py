@@ -36,6 +36,8 @@ from wcl_fast.modules import (
     SupConLoss,
     WCLLoss,
 )
+from wcl_fast.selfcheck.checking import check
+from wcl_fast.selfcheck.tuning import tune
 from wcl_fast.weights import wcl_weights
 
 __version__ = "0.2.0"
@@ -55,6 +57,7 @@ __all__ = [
     "bias_amplifying_loss",
     "cached_backward",
     "cached_loss",
+    "check",
     "clip_loss",
     "debiased_loss",
     "hard_negative_loss",
@@ -66,6 +69,7 @@ __all__ = [
     "positive_rank",
     "siglip_loss",
     "supcon_loss",
+    "tune",
     "wcl_loss",
     "wcl_weights",
 ]

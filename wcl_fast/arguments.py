@@ -11,6 +11,7 @@ from wcl_fast import agreement, backends, checks, distributed
 from wcl_fast.call import Call, Kind
 from wcl_fast.checks import Names
 from wcl_fast.distributed import ONE_RANK, Spread
+from wcl_fast.observing import observers
 from wcl_fast.options import complete
 from wcl_fast.pair_weight import trace
 from wcl_fast.reference import PairWeight
@@ -69,7 +70,12 @@ def checked_call(
     if given.ids is not None or given.weights is not None:
         checks.weight_values(named, given)
         given = _split_samples_from_negatives(given, kind.dtype, agreed)
-    return Call(given, _checked_options(options, given), trace(pair_weight, guide is not None), kind)
+    call = Call(given, _checked_options(options, given), trace(pair_weight, guide is not None), kind)
+    if observers:
+        arguments = {name: x for name, x in zip(names, inputs, strict=True) if x is not None} | options | dict(common)
+        weighing = {} if pair_weight is None else {"pair_weight": pair_weight, "guide": guide}
+        observers[-1].note_call(loss, arguments | weighing, kind)
+    return call
 
 
 def _key(loss: str, inputs: Inputs, common: Mapping[str, Any]) -> Any:

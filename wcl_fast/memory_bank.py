@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from wcl_fast import agreement, checks, distributed
 from wcl_fast.losses.softmax import VIEWS
 from wcl_fast.losses.towers import info_nce_loss
+from wcl_fast.observing import observers
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs
 
@@ -79,6 +80,8 @@ class MemoryBank(nn.Module):
                 "a loss with a memory bank cannot run again in a backward pass, because the bank has moved on. "
                 "Call it outside activation checkpointing"
             )
+        if observers:
+            observers[-1].note_module(self)
         mask = per_batch.get("mask")
         shards = self._check_on_all_ranks(Inputs(z1, z2, mask=mask), options, per_batch)
         self._fit(z1)

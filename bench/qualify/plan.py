@@ -15,7 +15,7 @@ class Stage(NamedTuple):
 
     name: str
     file: str | None  # None for a rehearsal, which only fills the compilers' caches
-    seconds: int
+    share: float  # of the time that is left when it starts, at most
     groups: list[list[Task]]
     parallel: bool = True
 
@@ -75,7 +75,7 @@ def _joined(groups: list[list[Task]]) -> list[list[Task]]:
 
 
 def stages(tiny: bool) -> list[Stage]:
-    """The limits add up to more than the deadline: a stage that overruns takes its time from the last."""
+    """WCL comes first, and takes as long as it needs. Time that a stage does not use goes to the later ones."""
     headline = [Workload("wcl", batch, 128, "bfloat16") for batch in (32768, 4096, 256)]
     headline += [Workload("siglip", 65536, 768, "bfloat16"), Workload("nt-xent", 8192, 128, "bfloat16")]
     headline += [Workload("clip", 32768, 512, "bfloat16"), Workload("info-nce", 32768, 768, "bfloat16")]
@@ -85,23 +85,33 @@ def stages(tiny: bool) -> list[Stage]:
         for case, batch, width in (("wcl", 23201, 128), ("siglip", 46403, 768))
     ]
     large.append(("longest_chain", {"columns": 16 if tiny else tiles.tuning.chain}))
-    parity = [*([task] for task in large), *(_parity(case, tiny) for case in PLAIN | FORMS)]
+    wcl_parity = [[task] for task in (*_parity("wcl", tiny), large[0])]  # apart, so that they compile side by side
+    parity = [*([task] for task in large[1:]), *(_parity(case, tiny) for case in PLAIN | FORMS if case != "wcl")]
     parity.append([("ranks", {"batch": 5 if tiny else 1031})])
     surroundings: Task = ("environment", {"size": 32 if tiny else None})
     if tiny:
         races = _races([work._replace(batch=5) for work in headline[:1] + headline[3:4]], False, True)
         return [
-            Stage("parity", "parity", 300, _joined(parity)),
-            Stage("benchmarks", "benchmarks", 100, _joined([[surroundings], *races]), False),
-            Stage("tile sweep", "sweep", 100, _joined(_trials(True, False)), False),
+            Stage("parity", "parity", 1, _joined(wcl_parity + parity)),
+            Stage("benchmarks", "benchmarks", 1, _joined([[surroundings], *races]), False),
+            Stage("tile sweep", "sweep", 1, _joined(_trials(True, False)), False),
         ]
-    # Ours go first and alone, so that a baseline which hangs or crashes cannot cost the headline figures.
-    races = _races(headline, True, False)
-    ours, others = [group[:1] for group in races], [group[1:] for group in races]
+    timings = [task for group in _races(headline, True, False) for task in group]
+
+    def first_timings(name: str) -> list[Task]:
+        wanted = [{"implementation": name, "workload": work, "passes": "forward+backward"} for work in headline[:3]]
+        return [task for task in timings if any(each.items() <= task[1].items() for each in wanted)]
+
+    # Ours go first, so that a baseline which hangs or crashes cannot cost the headline figures.
+    wcl_timings = [*first_timings("triton"), *first_timings("dense"), *first_timings("compiled")]
+    ours = [task for task in timings if task not in wcl_timings and task[1]["implementation"] == "triton"]
+    others = [task for task in timings if task not in wcl_timings + ours]
     return [
-        Stage("parity", "parity", 150, parity),
-        Stage("our benchmarks", "benchmarks", 70, _joined([[surroundings], *ours]), False),
-        Stage("baselines", "benchmarks", 150, _joined(others), False),
-        Stage("compiling the candidate tiles", None, 70, _trials(False, False)),
-        Stage("tile sweep", "sweep", 90, _joined(_trials(False, True)), False),
+        Stage("WCL's parity", "parity", 1, wcl_parity),
+        Stage("WCL's benchmarks", "benchmarks", 1, [[surroundings, *wcl_timings]], False),
+        Stage("the other parity checks", "parity", 0.6, parity),
+        Stage("our other benchmarks", "benchmarks", 0.4, [ours], False),
+        Stage("the other baselines", "benchmarks", 0.6, [others], False),
+        Stage("compiling the candidate tiles", None, 0.5, _trials(False, False)),
+        Stage("tile sweep", "sweep", 1, _joined(_trials(False, True)), False),
     ]

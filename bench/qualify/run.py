@@ -1,4 +1,4 @@
-"""Qualify the kernels on a GPU within eight minutes: `python -m bench.qualify --out DIR`.
+"""Qualify the kernels on a GPU within eight minutes, or `--seconds`: `python -m bench.qualify --out DIR`.
 
 Tasks run in worker processes and append their records as they finish. A worker that crashes, or
 whose CUDA context is spoilt, is replaced, so a failing task costs no other. One that hangs is
@@ -54,8 +54,8 @@ def work(order: Path) -> None:
             return
 
 
-def run_group(tasks: list[Task], records: str, log: Path, deadline: float) -> int:
-    """Run tasks in order, in as many workers as it takes. Returns how many the deadline cut off."""
+def run_group(tasks: list[Task], records: str, log: Path, deadline: float) -> list[Task]:
+    """Run tasks in order, in as many workers as it takes. Returns those that the deadline cut off."""
     roots = [str(ROOT / name) for name in ("", "kernels", "train")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([*roots, os.environ.get("PYTHONPATH", "")])}
     with tempfile.TemporaryDirectory() as folder, log.open("a") as output:
@@ -75,24 +75,33 @@ def run_group(tasks: list[Task], records: str, log: Path, deadline: float) -> in
             tasks = json.loads(order.read_text())[1]
             if status and tasks:
                 _append(records, tasks.pop(0), error=f"the worker died with status {status}; see {log.name}")
-    return len(tasks)
+    return tasks
+
+
+def _workers() -> int:
+    """A container may have fewer cores than its machine."""
+    return min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 def run(stages: Sequence[Stage], out: Path, seconds: float, tiny: bool) -> bool:
     """Returns whether every check passed, and parity was checked in full."""
-    end, complete = time.monotonic() + seconds, True
-    notes: list[str] = []
+    end, notes = time.monotonic() + seconds, []
+    left_out = {stage.name: [task for group in stage.groups for task in group] for stage in stages if stage.file}
     for stage in stages:
         start = time.monotonic()
         records = str(out / f"{stage.file}.jsonl") if stage.file else os.devnull
-        deadline = min(end, start + stage.seconds)
-        with concurrent.futures.ThreadPoolExecutor(min(16, os.cpu_count() or 1) if stage.parallel else 1) as pool:
+        deadline = start + stage.share * (end - start)
+        with concurrent.futures.ThreadPoolExecutor(_workers() if stage.parallel else 1) as pool:
             runs = [pool.submit(run_group, group, records, out / "log.txt", deadline) for group in stage.groups]
-            unfinished = sum(each.result() for each in runs)
-        complete &= not (unfinished and stage.file == "parity")
-        notes.append(f"{stage.name}: {time.monotonic() - start:.0f} s, {unfinished} tasks cut off by the time limit")
-        failures = summary.write(out, notes, tiny)
+            unfinished = [task for each in runs for task in each.result()]
+        if stage.file:
+            left_out[stage.name] = unfinished
+        notes.append(
+            f"{stage.name}: {time.monotonic() - start:.0f} s, {len(unfinished)} tasks cut off by the time limit"
+        )
+        failures = summary.write(out, notes, tiny, left_out)
         print(f"{notes[-1]}, {len(failures)} failures so far", flush=True)
+    complete = not any(left_out[stage.name] for stage in stages if stage.file == "parity")
     print((out / "summary.md").read_text("utf-8"))
     summary.plot(out)
     return complete and not failures
@@ -101,7 +110,9 @@ def run(stages: Sequence[Stage], out: Path, seconds: float, tiny: bool) -> bool:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.qualify", description=__doc__)
     parser.add_argument("--out", type=Path, help="a new or empty folder for the results")
-    parser.add_argument("--seconds", type=float, default=450, help="stop starting and running tasks after this long")
+    parser.add_argument(
+        "--seconds", type=float, default=450, help="the time for the whole run; each stage's limit follows it"
+    )
     parser.add_argument("--tiny", action="store_true", help="rehearse at tiny sizes, in the interpreter if need be")
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)

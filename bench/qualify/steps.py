@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bench import parity, tune
+from bench import parity
 from bench.cases import CASES, RANK
 from bench.timing import measure
 from bench.timing.measure import DEVICE, Outputs, Record, Workload
+from wcl_fast.selfcheck import tuning
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
+from wcl_kernels.gpu.host.candidates import candidates
 from wcl_kernels.tiles import TileConfig
 
 TILE_ERROR = 2e-3  # between two tilings in "fast" precision, whose half-precision gradients round apart
@@ -130,16 +131,14 @@ def tile_trial(workload: Sequence[Any], triangle: bool, sweep: int, candidate: i
     work = Workload(*workload)
     step = functools.partial(measure.outputs, functools.partial(CASES[work.case], backend="triton"), work.inputs())
     with tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30):
-        with tune.recording_keys() as launched:
-            expected = step()
-        keys, arch = list(launched.values())[sweep], runtime.architecture()
-        options = [*tune.candidates(arch, keys[0]), tiles.choose(arch, keys)]
+        keys, arch, expected = list(tuning.sweep_keys(step)[sweep]), runtime.architecture(), step()
+        options = [*candidates(arch, keys[0]), tiles.choose(arch, keys)]
         tile: TileConfig = options[candidate]
         if triangle and keys[0].startswith("two-way") and tile.rows % tile.columns:
             return {"skipped": "this tile would turn the triangle off"}
-        with tiles.tuned(tiles={keys[0]: tile}):
+        with tuning.using({keys[0]: tile}):
             error = max(parity.relative(x, expected[name].double()) for name, x in step().items())
             if not error <= TILE_ERROR:
                 raise AssertionError(f"{keys[0]} on {tile} changes the result by {error:.2g}")
-            seconds = statistics.median(measure.time_once(step) for _ in range(9 if timed else 1))
+            seconds = tuning.median_seconds(step, torch.device(DEVICE), tuning.ROUNDS if timed else 1)
     return {"arch": arch, "key": keys[0], "tile": tile, "seconds": seconds}

@@ -2,18 +2,20 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from bench import tune
-from bench.tables import markdown
+from bench.qualify.plan import Task
 from bench.timing import report
 from bench.timing.implementations import PEERS
-from bench.timing.measure import MIB, Record
+from bench.timing.measure import MIB, Record, Workload
+from wcl_fast.selfcheck.report import markdown
+from wcl_fast.selfcheck.tuning import is_worthwhile
 from wcl_kernels import tiles
 from wcl_kernels.tiles import TileConfig
-
-WORTHWHILE = 0.98  # a candidate must beat the table's tile by more than timing noise
 
 
 def read(out: Path, name: str) -> list[Record]:
@@ -55,7 +57,7 @@ def winners(records: Sequence[Record]) -> dict[str, dict[str, TileConfig]]:
     found: dict[str, dict[str, TileConfig]] = {}
     for present in (trial for candidate, trial in trials if candidate < 0):
         best = min((trial for _, trial in trials if trial["key"] == present["key"]), key=lambda trial: trial["seconds"])
-        if best["seconds"] < WORTHWHILE * present["seconds"] and best["tile"] != present["tile"]:
+        if is_worthwhile(best["seconds"], present["seconds"]) and best["tile"] != present["tile"]:
             found.setdefault(f"sm_{best['arch']}", {})[best["key"]] = TileConfig(*best["tile"])
     return found
 
@@ -68,7 +70,19 @@ def _excused(record: Record) -> bool:
     return name in PEERS or (name != "triton" and not error.startswith("AssertionError"))
 
 
-def write(out: Path, notes: Sequence[str], tiny: bool) -> list[str]:
+def _left_out(tasks: Sequence[Task]) -> str:
+    """How many tasks there were for each case or workload, and for which implementations."""
+
+    def subject(step: str, arguments: Mapping[str, Any]) -> str:
+        if "workload" not in arguments:
+            return arguments.get("case", step)
+        return f"{Workload(*arguments['workload'])} {arguments.get('implementation', '')}".strip()
+
+    counts = Counter(subject(*task) for task in tasks)
+    return ", ".join(name if count == 1 else f"{name} ({count})" for name, count in counts.items())
+
+
+def write(out: Path, notes: Sequence[str], tiny: bool, left_out: Mapping[str, Sequence[Task]]) -> list[str]:
     """Rewrite the summary and the table from the records so far. Returns the failures."""
     records = {name: read(out, name) for name in ("parity", "benchmarks", "sweep")}
     errors = [record for each in records.values() for record in each if "error" in record]
@@ -86,6 +100,8 @@ def write(out: Path, notes: Sequence[str], tiny: bool) -> list[str]:
     passed = sum("result" in record for record in records["parity"])
     lines += ["", f"Parity: {passed} of {len(records['parity'])} finished checks passed."]
     lines += ["", "## Failures", "", *(f"- {line}" for line in failures or ["None."])]
+    omitted = [f"- {stage}: {_left_out(tasks)}" for stage, tasks in left_out.items() if tasks]
+    lines += ["", "## Left out", "", *(["A larger `--seconds` runs these.", "", *omitted] if omitted else ["Nothing."])]
     lines += [
         "",
         "## Baselines and candidate tiles that did not run",
@@ -97,7 +113,7 @@ def write(out: Path, notes: Sequence[str], tiny: bool) -> list[str]:
     (out / "summary.md").write_text("\n".join(lines) + "\n", "utf-8")
     table = tiles.read_table(tune.TABLE.read_text(), tune.TABLE.name)
     table |= {arch: tiles.table(int(arch[3:])) | changes for arch, changes in better.items()}
-    tune.write_table(out / "tiles.json", table)
+    tiles.write_table(out / "tiles.json", table)
     return failures
 
 

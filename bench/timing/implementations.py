@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.cases import PLAIN, Case
-from bench.timing import formulas
+from bench.timing import papers
+from wcl_fast import baselines
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
 
@@ -31,7 +32,7 @@ CAPTURED = ("triton", "dense", "compiled")  # also timed inside a CUDA graph
 def available(case: Case, device: str) -> list[str]:
     """The implementations of a case that can be timed here. The interpreter's times would mean nothing."""
     names = list(OURS[device != "cuda" :])
-    if case.name not in PLAIN or not hasattr(formulas, case.function):  # the reference is then the only baseline
+    if case.name not in PLAIN or not hasattr(baselines, case.function):  # the reference is then the only baseline
         return names
     names += ["dense", "compiled"]
     if case.inputs[0] in ("z1", "b1"):
@@ -47,9 +48,8 @@ def build(name: str, case: Case) -> Loss:
         return functools.partial(case, backend=name)
     if name in PEERS:
         return _peer(name, case)
+    formulas = papers if name == "masked_select" else baselines
     formula = functools.partial(getattr(formulas, case.function), **case.options)  # an input replaces an option
-    if name == "masked_select":
-        return lambda inputs: formula(**inputs, select=True)
     if name == "compiled":
         torch.compiler.reset()  # or many shapes would pass the recompile limit, and quietly run eagerly
         compiled = torch.compile(formula, dynamic=False, fullgraph=True)

@@ -5,7 +5,6 @@ import gc
 import itertools
 import platform
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +13,14 @@ import torch
 from torch import Tensor
 
 from bench.cases import CASES
-from bench.parity import relative
 from bench.timing import implementations
+from wcl_fast.selfcheck import timing
+from wcl_fast.selfcheck.accuracy import relative
+from wcl_fast.selfcheck.timing import MIB
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PASSES = ("forward", "forward+backward", "graph")  # the last is both inside a CUDA graph
 INPUT_SETS = 3
-MIB = 2**20
 
 Record = dict[str, Any]
 Outputs = dict[str, Tensor]
@@ -52,58 +52,11 @@ class Workload(NamedTuple):
         return case.make(self.batch, self.width, seed=seed, dtype=dtype, device=DEVICE) | case.learnt_scalars(DEVICE)
 
 
-class DeviceClock:
-    """Seconds on the GPU's own clock, read once the work queued so far has finished."""
-
-    def __init__(self) -> None:
-        self.__name__ = "cuda_events"
-        self.seconds, self.last = 0.0, self._event()
-
-    @staticmethod
-    def _event() -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        event.synchronize()
-        return event
-
-    def __call__(self) -> float:
-        now = self._event()
-        self.seconds, self.last = self.seconds + self.last.elapsed_time(now) / 1000, now
-        return self.seconds
-
-
-@functools.cache
-def clock() -> Callable[[], float]:
-    return DeviceClock() if DEVICE == "cuda" else time.perf_counter
-
-
-def time_once(step: Callable[[], object]) -> float:
-    start = clock()()
-    step()
-    return clock()() - start
-
-
-def rounds_for(step: Callable[[], object]) -> int:
-    """Warm up, and return how many rounds take about a second."""
-    return max(3, min(200, int(1 / max(time_once(step), 1e-6))))
-
-
-def time_rounds(step: Callable[[], object]) -> list[float]:
-    return [time_once(step) for _ in range(rounds_for(step))]
-
-
-def peak_bytes(step: Callable[[], object]) -> int:
-    """The most tensor memory that `step` holds at once, beyond what was allocated before it."""
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
-    assert profile.kineto_results is not None
-    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-    return max(itertools.accumulate(size for _, size in changes), default=0)
+clock = functools.partial(timing.clock, torch.device(DEVICE))
+time_once = functools.partial(timing.time_once, device=torch.device(DEVICE))
+rounds_for = functools.partial(timing.rounds_for, device=torch.device(DEVICE))
+time_rounds = functools.partial(timing.time_rounds, device=torch.device(DEVICE))
+peak_bytes = functools.partial(timing.peak_bytes, device=torch.device(DEVICE))
 
 
 def captured(step: Step) -> Step:

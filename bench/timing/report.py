@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bench.tables import markdown
 from bench.timing.implementations import NAMES, OURS
 from bench.timing.measure import Record, Workload
+from wcl_fast.selfcheck.report import markdown
+
+LABELS = {"masked_select": "the papers' style"}
 
 
 def _workload(record: Record) -> Workload:
@@ -42,6 +44,8 @@ def ratio_table(records: Sequence[Record], columns: int = 100) -> str:
         rows.setdefault(_workload(record), {})[record["implementation"]] = record
 
     parts = [f"A ratio is a median time over that of `{base}`. Peak MiB are in brackets."]
+    if "masked_select" in present:
+        parts.append("`masked_select` is the style of the papers' programs.")
     for title, rows in sections.items():
         groups: list[list[str]] = [[]]
         for name in (name for name in others if any(name in found for found in rows.values())):
@@ -69,7 +73,9 @@ def plot(records: Sequence[Record], path: Path) -> None:
             line = [record for record in shown if (record["implementation"], record["passes"]) == (name, passes)]
             batches, graph = [record["batch"] for record in line], passes == "graph"
             style = {"color": f"C{NAMES.index(name)}", "marker": "o", "linestyle": "--" if graph else "-"}
-            label = (f"wcl-fast, {name}" if name in OURS else name) + (", in a CUDA graph" if graph else "")
+            label = (f"wcl-fast, {name}" if name in OURS else LABELS.get(name, name)) + (
+                ", in a CUDA graph" if graph else ""
+            )
             time.loglog(batches, [record["seconds"] * 1e3 for record in line], label=label, **style)
             memory.loglog(batches, [record["peak_mib"] for record in line], **style)
         batches = sorted({record["batch"] for record in shown})

@@ -115,6 +115,16 @@ def read_table(text: str, source: str) -> dict[str, dict[str, TileConfig]]:
     return table
 
 
+def write_table(path: Path, table: Mapping[str, Mapping[str, TileConfig]]) -> None:
+    def section(arch: str) -> str:
+        lines = (f"    {json.dumps(key)}: {json.dumps(tile)}" for key, tile in sorted(table[arch].items()))
+        return f'  "{arch}": {{\n' + ",\n".join(lines) + "\n  }"
+
+    draft = path.with_suffix(".tmp")
+    draft.write_text("{\n" + ",\n".join(map(section, table)) + "\n}\n")
+    draft.replace(path)
+
+
 GENERAL_KEYS = {
     keys(direction, "", True, exact, width, encoders, ruled)[-1]
     for direction in ("forward", "two-way", "backward")

@@ -12,10 +12,11 @@ from bench import profile, tune
 from bench.cases import CASES, FORMS, RANK
 from bench.qualify import plan, steps, summary
 from bench.qualify import run as qualify
-from bench.timing import formulas, implementations, measure, report
+from bench.timing import implementations, measure, report
 from bench.timing.measure import Workload
 from tests.support import DEVICE, ROOT, python
-from wcl_fast import backends
+from wcl_fast import backends, baselines
+from wcl_fast.selfcheck import timing
 from wcl_kernels import tiles
 from wcl_kernels.tiled import plan as tiled
 from wcl_kernels.tiled import sweeps
@@ -34,7 +35,7 @@ def test_every_baseline_computes_the_same_loss(case, dtype):
 
 
 def test_a_baseline_that_computes_something_else_is_refused(monkeypatch):
-    monkeypatch.setattr("bench.timing.formulas.nt_xent_loss", formulas.debiased_loss)
+    monkeypatch.setattr(baselines, "nt_xent_loss", baselines.debiased_loss)
     with pytest.raises(AssertionError, match="dense computes another loss"):
         measure.benchmark("dense", Workload("nt-xent", 25), "forward", once)
 
@@ -57,10 +58,10 @@ def test_the_forms_race_the_reference(name):
 
 
 def test_a_gradient_that_is_a_tenth_off_is_refused_in_half_precision(monkeypatch):
-    def skewed(z1, z2, original=formulas.nt_xent_loss):
+    def skewed(z1, z2, original=baselines.nt_xent_loss):
         return original(1.1 * z1 - 0.1 * z1.detach(), z2)
 
-    monkeypatch.setattr(formulas, "nt_xent_loss", skewed)
+    monkeypatch.setattr(baselines, "nt_xent_loss", skewed)
     with pytest.raises(AssertionError, match="dense computes another gradient for z1"):
         measure.benchmark("dense", Workload("nt-xent", 26, 16, "bfloat16"), "forward+backward", once)
 
@@ -128,7 +129,7 @@ def test_the_full_plan_tries_only_sweeps_that_its_workloads_launch():
 
 def test_the_real_accuracy_checks_can_be_passed_and_can_be_failed(monkeypatch):
     """The torch back end stands in for the kernels, at the real sizes. Without its backward sweep it must fail."""
-    checks = [task[1] for task in plan.stages(tiny=False)[0].groups[3] if task[0] == "accuracy"]
+    checks = [arguments for ((name, arguments),) in plan.stages(tiny=False)[0].groups if name == "accuracy"]
     monkeypatch.setattr(backends, "backend_named", lambda name: tiled)
     for arguments in checks[0], checks[3]:
         steps.accuracy(**arguments)
@@ -148,12 +149,54 @@ def test_a_failing_or_crashing_task_loses_no_other(tmp_path):
     tasks = [("accuracy", {"case": "unknown"}), good, crash, good]
     with mock.patch.object(qualify, "_append") as note_crash:
         assert (
-            qualify.run_group(tasks, str(tmp_path / "parity.jsonl"), tmp_path / "log.txt", time.monotonic() + 500) == 0
+            qualify.run_group(tasks, str(tmp_path / "parity.jsonl"), tmp_path / "log.txt", time.monotonic() + 500) == []
         )
     assert "the worker died" in note_crash.call_args.kwargs["error"]
     assert ["result" in record for record in summary.read(tmp_path, "parity")] == [False, True, True]
-    assert len(summary.write(tmp_path, [], tiny=True)) == 1
-    assert qualify.run_group([good], "unused", tmp_path / "log.txt", time.monotonic() + 0.01) == 1
+    assert len(summary.write(tmp_path, [], tiny=True, left_out={})) == 1
+    assert qualify.run_group([good], "unused", tmp_path / "log.txt", time.monotonic() + 0.01) == [list(good)]
+
+
+def qualified_in(seconds, out, monkeypatch, task_seconds):
+    """The full plan on a clock that only its tasks move, one at a time. Returns its verdict, and the tasks that ran."""
+    now, finished = [0.0], []
+
+    def run_group(tasks, records, log, deadline):
+        fitting = max(0, int((deadline - now[0]) / task_seconds))
+        finished.extend(tasks[:fitting])
+        now[0] += task_seconds * len(tasks[:fitting])
+        return tasks[fitting:]
+
+    monkeypatch.setattr(qualify, "time", mock.Mock(monotonic=lambda: now[0]))
+    monkeypatch.setattr(qualify, "_workers", lambda: 1)
+    monkeypatch.setattr(qualify, "run_group", run_group)
+    monkeypatch.setattr(summary, "plot", mock.Mock())
+    monkeypatch.setattr(plan, "DEVICE", "cuda")
+    return qualify.run(plan.stages(tiny=False), out, seconds, tiny=False), finished
+
+
+def test_a_short_qualification_spends_its_time_on_wcl_and_says_what_it_left_out(tmp_path, monkeypatch):
+    passed, finished = qualified_in(450, tmp_path, monkeypatch, task_seconds=18)
+    checks = [task for task in finished if task[0] not in ("benchmark", "environment", "tile_trial")]
+    assert not passed and checks[:-1] == plan._parity("wcl", tiny=False) and checks[-1][0] == "large_batch"
+    timed = {(each["implementation"], each["workload"][:2]) for name, each in finished if name == "benchmark"}
+    assert timed == {(name, ("wcl", n)) for name in ("triton", "dense", "compiled") for n in (256, 4096, 32768)}
+    left_out = (tmp_path / "summary.md").read_text("utf-8").split("## Left out")[1].split("##")[0]
+    assert "WCL's" not in left_out and "supcon (" in left_out and "siglip B=65536 D=768 bfloat16 compiled" in left_out
+
+
+def test_more_seconds_lift_the_limit_of_every_stage(tmp_path, monkeypatch):
+    passed, _ = qualified_in(40_000, tmp_path, monkeypatch, task_seconds=18)
+    assert passed and "## Left out\n\nNothing." in (tmp_path / "summary.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", ["wcl", "clip"])
+def test_the_baselines_form_for_the_compiler_is_the_same_loss(name):
+    case = CASES[name]
+    inputs = Workload(name, 12, 8).inputs()
+    compiled = torch.compile(getattr(baselines, case.function), fullgraph=True, backend="aot_eager")
+    found, expected = measure.outputs(lambda x: compiled(**x), inputs), measure.outputs(case, inputs)
+    torch.testing.assert_close(found, expected)
 
 
 def test_the_sweep_keeps_only_clear_winners():
@@ -169,7 +212,7 @@ def test_the_cuda_only_helpers_against_pytorchs_signatures():
     names = ("Event", "Stream", "CUDAGraph", "graph", "stream", "current_stream")
     with mock.patch.multiple(torch.cuda, autospec=True, **dict.fromkeys(names, mock.DEFAULT)) as cuda:
         cuda["Event"].return_value.elapsed_time.return_value = 250.0
-        clock = measure.DeviceClock()
+        clock = timing.DeviceClock(torch.device("cuda"))
         assert [clock(), clock()] == [0.25, 0.5]
         assert measure.captured(lambda: {"loss": torch.ones(())})() == {"loss": 1}
         cuda["CUDAGraph"].return_value.replay.assert_called_once()

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import wcl_fast
+from wcl_fast import baselines
 from wcl_train import demo
 from wcl_train.__main__ import main
 from wcl_train.demo import loss
@@ -58,9 +59,9 @@ def test_the_demo_shows_the_loss_and_then_the_run_beside_an_untrained_encoder(wc
 
 
 def test_the_dense_formula_is_wcl_and_holds_three_matrices():
-    assert max(loss.relative_errors(loss.dense_wcl_loss, CPU)) < 1e-5
+    assert max(loss.relative_errors(baselines.wcl_loss, CPU)) < 1e-5
     matrix = 2048**2 * 4 / 2**20
-    assert 3 * matrix <= loss.measure_cost(loss.dense_wcl_loss, 1024, CPU).mebibytes < 3.5 * matrix
+    assert 3 * matrix <= loss.measure_cost(baselines.wcl_loss, 1024, CPU).mebibytes < 3.5 * matrix
 
 
 def test_a_wrong_loss_shows_in_the_errors():
@@ -68,7 +69,7 @@ def test_a_wrong_loss_shows_in_the_errors():
 
 
 def test_a_formula_that_runs_out_of_memory_is_said_to(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(loss, "dense_wcl_loss", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(baselines, "wcl_loss", mock.Mock(side_effect=torch.OutOfMemoryError))
     costs = demo._show_loss(Recipe(), CPU)
     assert cells(capsys.readouterr().out, "2,048")[1::2] == ["–", "out of memory"]
     demo.plot_costs(costs, "", tmp_path / "loss.png")
@@ -85,11 +86,9 @@ def test_the_ticks_of_the_cost_plot_are_plain_numbers(span, tmp_path):
         assert len(labels) > 3 and all(re.fullmatch(r"[\d,.]+", label) for label in labels)
 
 
-def test_a_gpu_is_waited_for_on_both_sides_of_a_timed_pass(monkeypatch):
-    calls = []
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: calls.append("wait"))
-    loss._seconds(lambda: calls.append("pass"), torch.device("cuda"))
-    assert calls == ["wait", "pass", "wait"]
+def test_the_memory_of_a_small_batch_is_its_own_and_not_a_first_calls():
+    small, larger = (loss.measure_cost(wcl_fast.wcl_loss, batch, CPU).mebibytes for batch in (33, 257))
+    assert 4 * small < larger < 16
 
 
 def test_other_settings_are_refused_before_anything_is_measured(wcl, tmp_path):

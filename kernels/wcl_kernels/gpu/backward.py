@@ -148,7 +148,8 @@ def _launch(tiling: Tiling, sweep: Sweep, tile: TileConfig, grid: tuple[int, int
         row_anchors=sweep.rows.anchors,  # the rows have losses
         column_anchors=sweep.columns.anchors,
     )
-    return Launch(_backward, grid, **tiling.sweep_arguments(sweep, tile), **placing, VARIANT=variant)
+    keys = tiling.tile_keys("backward", tiling.loss.sums, sweep)
+    return Launch(_backward, grid, keys, **tiling.sweep_arguments(sweep, tile), **placing, VARIANT=variant)
 
 
 def _plan_on_chip(tiling: Tiling, sweeps: dict[Sweep, TileConfig]) -> BackwardPlan:

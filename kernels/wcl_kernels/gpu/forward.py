@@ -204,4 +204,5 @@ def launch(
     fixed |= {"end_column": len(sweep.column_range), "slot_height": tiling.slot_height, "block_stride": 0}
     if tiling.early and choices.slices > 1 and tile.warps == 8 and not (choices.ruled or choices.same_id):
         fixed["maxnreg"] = 128  # so that two programs fit on a multiprocessor
-    return Launch(_forward, (*grid, 1 + per_encoder), **fixed | placing)
+    keys = tiling.tile_keys(direction, sweep_pass, sweep)
+    return Launch(_forward, (*grid, 1 + per_encoder), keys, **fixed | placing)

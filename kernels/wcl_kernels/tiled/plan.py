@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,16 @@ from wcl_kernels.tiled.prepare import prepare
 from wcl_kernels.tiled.tile import COLUMNS, ROWS, Context
 
 ROW_PADDING = 1
+
+
+class Disturbance(NamedTuple):
+    """Errors that `wcl_fast.check` puts in on purpose, to learn what rounding can do to a call."""
+
+    operands: Callable[[Tensor], Tensor] = torch.clone
+    first_slope: float = 1.0  # a factor
+
+
+disturbance: ContextVar[Disturbance | None] = ContextVar("disturbance", default=None)
 
 
 def padded_width(width: int) -> int:
@@ -98,6 +109,9 @@ class Plan:
 
     def prepare(self, inputs: Inputs, numbers: Numbers) -> Work:
         operands, stats = prepare(self.problem, inputs, self._checked_numbers(numbers)[1])
+        if disturb := disturbance.get():
+            guide = None if operands.guide is None else disturb.operands(operands.guide)
+            operands = operands._replace(main=disturb.operands(operands.main), guide=guide)
         return Work(operands, numbers, stats, scalars=stats.new_ones(1))
 
     def groups(self, work: Work) -> Iterator["Strip"]:
@@ -145,7 +159,11 @@ class Strip:
             store(self.context, rows.norms, loss.norms(self.acc.sums), self.anchors)
 
     def epilogue(self) -> Losses:
-        return epilogue(self.context, self.anchors, self.acc)
+        losses = epilogue(self.context, self.anchors, self.acc)
+        if disturb := disturbance.get():
+            slopes = self.context.stats[self.context.problem.stats_rows.slopes :]
+            slopes[:1, self.anchors.start : self.anchors.stop] *= disturb.first_slope
+        return losses
 
     def backward(self) -> None:
         dims = [ROWS, COLUMNS] if self.cover.two_way else [ROWS]

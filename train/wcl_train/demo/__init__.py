@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import wcl_fast
+from wcl_fast import baselines
 from wcl_fast.backends import resolve_backend
 from wcl_train.data import Data, load_data
 from wcl_train.data.duplicates import warn_of_duplicates
@@ -89,7 +90,7 @@ def _show_loss(recipe: Recipe, device: torch.device) -> Costs:
         print("Time and memory are not measured: without a GPU, Triton only simulates its kernels.")
         return {}
 
-    losses: dict[str, loss.Loss] = {"wcl_loss": fused, "dense formula": loss.dense_wcl_loss}
+    losses: dict[str, loss.Loss] = {"wcl_loss": fused, "dense formula": baselines.wcl_loss}
     batches = BATCHES[device.type]
     costs = {
         name: {batch: loss.measure_cost(each, batch, device) for batch in batches} for name, each in losses.items()

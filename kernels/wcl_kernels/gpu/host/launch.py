@@ -1,5 +1,7 @@
 """Launching a kernel whose grid and sizes a plan has already worked out."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 # lanes would leave the lanes with different bits, and which of them a GPU keeps is not defined.
 # Without `maxnreg`, ptxas spills a few registers to get down to 64 or 80.
 ROW_KERNEL = {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
+
+_watchers: list[list["Launch"]] = []
 
 
 def kernel_name(specialization: Any) -> str:
@@ -40,15 +44,39 @@ class Launch:
     same device, and tensors that are `aligned`.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> None:
+    def __init__(self, kernel: Any, grid: tuple[int, ...], tile_keys: Sequence[str] = (), **fixed: Any) -> None:
+        self.tile_keys = tuple(tile_keys)  # by which a sweep found its tile
         self.kernel, self.grid, self.fixed = kernel, (*grid, 1, 1)[:3], fixed
         self.last_arguments = [fixed[name] for name in kernel.arg_names if name in fixed]
         self.run_compiled: Any = None
 
+    @property
+    def description(self) -> str:
+        """The kernel's name, and a sweep's tile."""
+        name = getattr(self.fixed.get("VARIANT"), "name", self.kernel.fn.__name__)
+        return f"{name}, in tiles of {self.fixed['BLOCK_M']}×{self.fixed['BLOCK_N']}" if self.tile_keys else name
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it is a sweep that multiplies in float16."""
+        return bool(self.tile_keys) and not self.fixed["VARIANT"].pairs.exact
+
     def __call__(self, *arguments: Any) -> None:
+        if _watchers and all(self.grid):
+            _watchers[-1].append(self)
         if self.run_compiled is not None:
             self.run_compiled(*arguments, *self.last_arguments)
         elif all(self.grid):
             compiled = self.kernel[self.grid](*arguments, **self.fixed)
             if compiled is not None:  # the interpreter has nothing to keep
                 self.run_compiled = compiled[self.grid]
+
+
+@contextlib.contextmanager
+def watched(launches: list[Launch]) -> Iterator[None]:
+    """While open, the list gains every launch of the process, as a backward pass runs on a thread of its own."""
+    _watchers.append(launches)
+    try:
+        yield
+    finally:
+        _watchers.pop()

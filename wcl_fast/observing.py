@@ -1,0 +1,18 @@
+"""Where `check` and `tune` listen in on the losses. While neither runs, a loss pays for one test of an empty list."""
+
+from typing import Any, Protocol
+
+from torch import nn
+
+from wcl_fast.call import Kind
+
+
+class Observer(Protocol):
+    def note_call(self, loss: str, arguments: dict[str, Any], kind: Kind) -> None:
+        """A public function has accepted these arguments, which are all given by keyword."""
+
+    def note_module(self, module: nn.Module) -> None:
+        """A module may be about to change its buffers."""
+
+
+observers: list[Observer] = []

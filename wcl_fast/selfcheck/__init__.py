@@ -1,0 +1,1 @@
+"""Checking, timing and tuning the losses on the user's own device."""

@@ -1,0 +1,151 @@
+"""A recorded call of a loss, which can be run again on copies of its tensors."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from wcl_fast import options
+from wcl_fast.caching.state import Autocast
+from wcl_fast.call import Kind
+
+_NUMBERS = ("temperature", "logit_scale", "logit_bias", "beta")  # arguments that may be tensors of one element
+_PER_CANDIDATE = ("ids", "candidate_weight")  # they may go on over the extra negatives
+
+
+class Result(NamedTuple):
+    loss: Tensor  # the sum, if the call reduces nothing
+    anchors: Tensor  # each one's loss
+    gradients: dict[str, Tensor]  # by the name of the argument
+
+
+@dataclass(frozen=True)
+class LossCall:
+    function: Callable[..., Tensor]
+    arguments: dict[str, Any]
+    backend: str  # that "auto" came to
+    may_round: bool  # its `precision` came to "fast"
+    autocast: Autocast
+    gathers: bool  # from other ranks, all of which must then make the same calls
+    upstream: float = 1.0  # multiplies the loss in the backward pass
+    counted: Tensor | None = None  # the only anchors that count, in a call that reduces nothing
+
+    @staticmethod
+    def of(function: Callable[..., Tensor], arguments: dict[str, Any], kind: Kind) -> "LossCall":
+        """With copies of the tensors, which have no history and which nobody else can change."""
+        grad_enabled, device = torch.is_grad_enabled(), next(iter(arguments.values())).device
+        if device.type == "meta":
+            raise ValueError("the embeddings must hold values, got tensors on the meta device")
+        with torch.inference_mode(False):
+            copies = _mapped(
+                arguments, lambda _, x: x.detach().clone().requires_grad_(grad_enabled and x.requires_grad)
+            )
+        may_round = kind.precision == "fast" or (kind.precision == "auto" and options.may_round(device))
+        return LossCall(function, copies, kind.backend, may_round, Autocast({device}), kind.spread.samples is not None)
+
+    @property
+    def first(self) -> Tensor:
+        return next(iter(self.arguments.values()))
+
+    @property
+    def temperature(self) -> float:
+        """The one that sets the errors. A loss without any has cosines for logits."""
+        numbers = {
+            name: x.item() if isinstance(x, Tensor) else x
+            for name in _NUMBERS
+            if (x := self.arguments.get(name)) is not None
+        }
+        temperature = numbers.get("temperature", 1.0) / (numbers.get("logit_scale") or 1.0)
+        return round(temperature / (1 + numbers.get("beta", 0.0)), 6)
+
+    def with_arguments(self, **changes: Any) -> "LossCall":
+        return replace(self, arguments=self.arguments | changes)
+
+    def with_embeddings(self, change: Callable[[Tensor], Tensor]) -> "LossCall":
+        def changed(name: str, x: Tensor) -> Tensor:
+            return change(x.detach()).requires_grad_(x.requires_grad) if _is_embedding(name, x) else x
+
+        return replace(self, arguments=_mapped(self.arguments, changed))
+
+    def in_float64(self, backend: str = "torch") -> "LossCall":
+        device = torch.device("cpu") if self.first.is_mps else self.first.device  # Apple's GPUs have no float64
+
+        def widened(name: str, x: Tensor) -> Tensor:
+            moved = x.detach().to(device)
+            return moved.double().requires_grad_(x.requires_grad) if x.is_floating_point() else moved
+
+        arguments = _mapped(self.arguments, widened) | {"backend": backend, "precision": "exact"}
+        return replace(self, arguments=arguments, backend=backend, may_round=False)
+
+    def over(self, anchors: Tensor) -> "LossCall":
+        return replace(self.with_arguments(reduction="none"), counted=anchors)
+
+    def first_samples(self, count: int) -> "LossCall":
+        """On this rank alone, with at most `count` samples and as many extra negatives."""
+        batch = len(self.first)
+
+        def cut(name: str, x: Tensor) -> Tensor:
+            if name in _PER_CANDIDATE:
+                return torch.cat([x[:batch][:count], x[batch:][:count]])
+            return x if name in _NUMBERS else x.detach()[:count].requires_grad_(x.requires_grad)
+
+        alone = _mapped(self.arguments, cut) | {"gather_distributed": False, "process_group": None}
+        return replace(self, arguments=alone, gathers=False)
+
+    def largest(self, value: float) -> float:
+        """Over the ranks of the call, so that all take the same next step."""
+        if not self.gathers:
+            return value
+        shared = torch.tensor(float(value), device=self.first.device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self.arguments.get("process_group"))
+        return shared.item()
+
+    def _forward(self, **changes: Any) -> Tensor:
+        with self.autocast.resumed():
+            return self.function(**self.arguments | changes)
+
+    def step(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """The call as it stands, and its backward pass if it has one."""
+        value = self._forward()
+        if not value.requires_grad:
+            return value, {}
+        trained = {name: x for name, x in self.arguments.items() if isinstance(x, Tensor) and x.requires_grad}
+        found = torch.autograd.grad(value, list(trained.values()), self._upstream(value), allow_unused=True)
+        return value.detach(), {name: x for name, x in zip(trained, found, strict=True) if x is not None}
+
+    def _upstream(self, value: Tensor) -> Tensor:
+        """Uneven over the anchors, so that mixing them up shows. Powers of two are the same in every dtype."""
+        if not value.dim():
+            return torch.full_like(value, self.upstream)
+        weights = torch.exp2(-(torch.arange(len(value), device=value.device) % 3).to(value.dtype)) * self.upstream
+        return weights if self.counted is None else weights * self.counted.to(value.device)
+
+    def result(self, watched: contextlib.AbstractContextManager[Any] | None = None) -> Result:
+        """A call that needs no gradient is run again with one for its embeddings. `watched` leaves out other runs."""
+        with watched or contextlib.nullcontext():
+            value, gradients = self.step()
+            if not gradients:
+                wanting = _mapped(self.arguments, lambda name, x: x.detach().requires_grad_(_is_embedding(name, x)))
+                _, gradients = replace(self, arguments=wanting).step()
+        if value.dim():
+            anchors = value if self.counted is None else value[self.counted.to(value.device)]
+            return Result(anchors.sum(), anchors, gradients)
+        with torch.no_grad():
+            return Result(value, self._forward(reduction="none"), gradients)
+
+
+def _is_embedding(name: str, x: Tensor) -> bool:
+    return x.dim() > 1 and name not in _NUMBERS
+
+
+def _mapped(arguments: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
+    def mapped(name: str, value: Any) -> Any:
+        if name == "guide" and value is not None:
+            return [change(name, x) for x in value]
+        return change(name, value) if isinstance(value, Tensor) else value
+
+    return {name: mapped(name, value) for name, value in arguments.items()}

@@ -1,0 +1,82 @@
+"""Running a user's function to learn which losses it calls, and undoing what it changes."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from wcl_fast import checks
+from wcl_fast.caching import graphs
+from wcl_fast.caching.state import RandomState, State
+from wcl_fast.call import Kind
+from wcl_fast.memory_bank import MemoryBank
+from wcl_fast.observing import observers
+from wcl_fast.selfcheck.calls import LossCall
+
+
+def record(loss: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[LossCall]:
+    """The calls of our losses in `loss(*args, **kwargs)`. Gradients, buffers and generators are then as before."""
+    if not callable(loss) or isinstance(loss, type):
+        raise TypeError(f"loss must be a function or an instance of a module, got {checks.shown(loss)}")
+    with contextlib.ExitStack() as undo:
+        recorder = _Recorder(undo)
+        recorder.note_tensors(tree_leaves((args, kwargs)))
+        owner = getattr(loss, "__self__", loss)
+        if isinstance(owner, nn.Module):
+            recorder.note_module(owner)
+        if "torch._dynamo" in sys.modules:  # a compiled graph would call no Python of ours
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(nn.modules.module.register_module_forward_pre_hook(lambda m, _: recorder.note_module(m)))
+        observers.append(recorder)
+        undo.callback(observers.remove, recorder)
+        loss(*args, **kwargs)
+    if not recorder.calls:
+        name = getattr(loss, "__qualname__", type(loss).__name__)
+        raise ValueError(f"loss must call one of wcl_fast's losses, but {name} called none")
+    return recorder.calls
+
+
+class _Recorder:
+    """Each thing is saved when it is first seen, and `undo` restores the earliest last."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self.undo = undo
+        self.calls: list[LossCall] = []
+        self.seen: set[Any] = set()
+        in_use = {torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_initialized() else set()
+        undo.callback(RandomState([], in_use).restore)
+
+    def _unseen(self, things: Iterable[Any]) -> list[Any]:
+        new = [thing for thing in dict.fromkeys(things) if thing not in self.seen]
+        self.seen.update(new)
+        return new
+
+    def note_call(self, loss: str, arguments: dict[str, Any], kind: Kind) -> None:
+        if loss.endswith("_loss"):  # and not `positive_rank` or `wcl_weights`
+            self.note_tensors(arguments.values())
+            self.calls.append(LossCall.of(getattr(importlib.import_module("wcl_fast"), loss), arguments, kind))
+
+    def note_module(self, module: nn.Module) -> None:
+        if module in self.seen:
+            return
+        modules = self._unseen(module.modules())
+        self.note_tensors([*module.parameters(), *module.buffers()])
+        self.undo.callback(State(modules, set()).restore)
+        for bank in modules:
+            if isinstance(bank, MemoryBank):
+                self.undo.callback(setattr, bank, "_may_be_unwritten", bank._may_be_unwritten)
+
+    def note_tensors(self, values: Iterable[Any]) -> None:
+        """The function may run a backward pass of its own, so the gradients that it could reach are set aside."""
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        if devices := self._unseen(x.device for x in tensors):
+            self.undo.callback(RandomState([], set(devices)).restore)
+        leaves = [*(x for x in tensors if x.is_leaf and x.requires_grad), *graphs.leaves(graphs.nodes(tensors))]
+        for leaf in self._unseen(leaves):
+            self.undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
