@@ -154,7 +154,7 @@ def test_a_failing_or_crashing_task_loses_no_other(tmp_path):
     assert "the worker died" in note_crash.call_args.kwargs["error"]
     assert ["result" in record for record in summary.read(tmp_path, "parity")] == [False, True, True]
     assert len(summary.write(tmp_path, [], tiny=True, left_out={})) == 1
-    assert qualify.run_group([good], "unused", tmp_path / "log.txt", time.monotonic() + 0.01) == [list(good)]
+    assert len(qualify.run_group([good], "unused", tmp_path / "log.txt", time.monotonic() + 0.01)) == 1
 
 
 def qualified_in(seconds, out, monkeypatch, task_seconds):

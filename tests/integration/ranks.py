@@ -18,6 +18,7 @@ from bench import parity
 from bench.cases import CASES, FORMS, PLAIN
 from bench.offline.host import Operators
 from tests.support import DEVICE, assert_near, gradients, make, run
+from wcl_fast.selfcheck import accuracy
 from wcl_kernels import tiles
 
 RANK, WORLD = int(sys.argv[1]), int(sys.argv[2])
@@ -192,6 +193,14 @@ def second_derivative():
         torch.autograd.grad(first.sum(), mine["z1"])
 
 
+def checked(name):
+    """Only rank 0 exceeds its limits, and the others must follow it through the further calls that widen them."""
+    inputs, limit = own(make(CASES[name], sum(SIZES), 8)), 2e-5 if RANK else 1e-9
+    with mock.patch.object(accuracy, "tolerance", return_value=accuracy.Errors(limit, limit, limit)):
+        report = wcl_fast.check(CASES[name], inputs, backend="torch", gather_distributed=True)
+    assert report.ok and "well-conditioned" in str(report), report
+
+
 def scenarios():
     for name, case in (PLAIN | FORMS).items():
         yield name, under_ddp, (case, "torch", WORLD == 2, "mean" if WORLD == 2 else "sum")
@@ -214,6 +223,8 @@ def scenarios():
     yield "errors", same_error_everywhere, ()
     yield "errors", ranks_that_disagree, ()
     yield "errors", second_derivative, ()
+    yield "wcl", checked, ("wcl",)
+    yield "triplet-semi-hard", checked, ("triplet-semi-hard",)
     yield "groups", a_subgroup, ()
     yield "groups", open_clip_constructor_with_mixed_dtypes_compiled, ()
 

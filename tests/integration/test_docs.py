@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.integration.peers import ONE_WORKER, peer
-from tests.support import ROOT
+from tests.support import DEVICE, ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -48,6 +48,14 @@ def test_the_python_blocks_run_in_order(page):
     for block in blocks(ROOT / page, "python"):
         exec(block, scope)
     assert scope["loss"].isfinite() and scope["loss"].requires_grad
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it would tune the tiles for the other tests")
+def test_the_examples_of_checking_run():
+    scope = {}
+    with pytest.warns(UserWarning, match="Nothing was tuned"):
+        exec("\n".join(blocks(ROOT / "docs/checking.md", "python")), scope)
+    assert scope["report"].ok
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+import wcl_fast
 from tests.integration.peers import ONE_WORKER, compare, dense_model, flat_gradient, peer, ranking_losses
 from tests.support import DEVICE, assert_near, python
 
@@ -59,6 +60,14 @@ def test_each_option(mode, directions, similarity, scale, count):
 @pytest.mark.parametrize("mode", [None, "in_batch_negatives"])
 def test_the_other_back_ends(backend, mode):
     compare(*from_embeddings(backend, hardness_mode=mode, hardness_strength=9.0, **BOTH_WAYS), *columns(3))
+
+
+@pytest.mark.parametrize("name", [PLAIN, CACHED])
+def test_check_takes_the_loss_and_leaves_the_model_without_gradients(name):
+    model = dense_model()
+    loss = getattr(ranking_losses()[0], name)(model, hardness_mode="all_negatives", hardness_strength=2.0, **BOTH_WAYS)
+    report = wcl_fast.check(loss, features(), None)
+    assert report.ok and len(report.calls) == 2 and all(x.grad is None for x in model.parameters())
 
 
 def test_hardness_on_dot_products_whose_exponential_overflows():

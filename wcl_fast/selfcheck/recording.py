@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,8 @@ def record(loss: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
             recorder.note_module(owner)
         if "torch._dynamo" in sys.modules:  # a compiled graph would call no Python of ours
             undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")  # the one below
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(lambda m, _: recorder.note_module(m)))
         observers.append(recorder)
         undo.callback(observers.remove, recorder)

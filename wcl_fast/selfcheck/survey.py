@@ -144,5 +144,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         "The error shown is the one nearest to its limit. The dense formula is not compiled."
     )
     verdict = f"{len(failures)} of {len(rows)} checks FAILED." if failures else f"All {len(rows)} checks passed."
-    print("", surroundings([device]), setting, markdown(header, rows), *failures, verdict, sep="\n\n")
+    print(file=sys.stderr, flush=True)
+    print(surroundings([device]), setting, markdown(header, rows), *failures, verdict, sep="\n\n")
     return int(bool(failures))

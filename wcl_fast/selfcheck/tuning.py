@@ -43,12 +43,13 @@ class Tuned:
     trials: Sequence[Trial] = ()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the changed tiles as a table for WCL_TILES. A table that is already there keeps its other entries."""
+        """Write a table for WCL_TILES, with all that this process has tuned. A file keeps its other entries."""
         if self.arch is None:
             raise RuntimeError(f"there is no table to save. {self.summary}")
         file, arch = Path(path), f"sm_{self.arch}"
         table = tiles.read_table(file.read_text("utf-8-sig"), str(file)) if file.exists() else {}
-        tiles.write_table(file, table | {arch: table.get(arch, {}) | dict(self.tiles)})
+        in_use = {**tiles.users_table(self.arch), **tiles.tuning.tiles}
+        tiles.write_table(file, table | {arch: table.get(arch, {}) | in_use})
 
     def __repr__(self) -> str:
         rows = [
@@ -68,7 +69,7 @@ def tune(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuned:
         loss, *args, **kwargs: As for `check`.
 
     Returns:
-        A report to print. Its `tiles` are those that changed, and `save(path)` writes them as a table for WCL_TILES.
+        A report to print. Its `tiles` are those that changed, and `save(path)` writes a table for WCL_TILES.
 
     Example:
         >>> z1, z2 = torch.randn(2, 256, 128, requires_grad=True)
