@@ -115,6 +115,9 @@ def ranks_that_disagree():
     ]:
         with pytest.raises(ValueError, match=message):
             loss(x, x, gather_distributed=True, **(ours if last else theirs))
+    for keywords in ({"tempreature": 0.1}, {"guide": x, "pair_weight": lambda pair: 1}):  # the others must not wait
+        with pytest.raises(TypeError, match=f"on rank {WORLD - 1}: .*{next(iter(keywords))}"):
+            wcl_fast.nt_xent_loss(x, x, gather_distributed=True, **(keywords if last else {}))
 
 
 def even_batches_in_one_graph(name, backend):

@@ -28,8 +28,8 @@ def test_the_readmes_commands_run(tmp_path):
     for name, arguments in programs.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nexec {sys.executable} {arguments}\n")
         (tmp_path / "bin" / name).chmod(0o755)
-    (tmp_path / "oldest-triton").mkdir()
-    for name in (".has-train", ".has-test", "oldest-triton/.installed"):
+    for name in (".has-train", ".has-test", "oldest-triton/.installed", "newest-triton/.installed"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
 
     (commands,) = blocks(ROOT / "README.md", "sh")
