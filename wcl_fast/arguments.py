@@ -51,7 +51,7 @@ def checked_call(
         agreed = agreement.agree(check_and_describe, names, inputs, group)
 
     named, given = _with_guide(names, inputs, guide, pair_weight)
-    key = None if across_ranks else _key(loss, given, common)
+    key = None if across_ranks else _key(named, given, common)
     kind = None if key is None else _kinds.get(key)
     if kind is None:
         chosen = complete(common)
@@ -72,13 +72,13 @@ def checked_call(
     return Call(given, _checked_options(options, given), trace(pair_weight, guide is not None), kind)
 
 
-def _key(loss: str, inputs: Inputs, common: Mapping[str, Any]) -> Any:
+def _key(names: Names, inputs: Inputs, common: Mapping[str, Any]) -> Any:
     """All that a `Kind` depends on. None while compiling, and for arguments that a check will refuse."""
     if torch.compiler.is_compiling():
         return None
     try:
         tensors = [x if x is None else (x.shape, x.dtype, x.device, x.layout, x.is_inference()) for x in inputs]
-        hash(key := (loss, *tensors, *common.items(), *map(type, common.values())))
+        hash(key := (names, *tensors, *common.items(), *map(type, common.values())))
     except (AttributeError, TypeError, RuntimeError):
         return None
     return key
@@ -90,12 +90,12 @@ def _kind(names: Names, inputs: Inputs, chosen: Mapping[str, Any], spread: Sprea
         rows = inputs.negatives.shape[0] if spread.negatives is None else spread.negatives.total
         checks.row_count(names.negatives, rows, least=0)
     embeddings = [x for x in (*inputs.main(), *inputs.guides()) if x is not None]
-    double, halves = any(x.dtype == torch.float64 for x in embeddings), all(x.element_size() == 2 for x in embeddings)
+    double, all_half = any(x.dtype == torch.float64 for x in embeddings), all(x.element_size() == 2 for x in embeddings)
     dtype, eager = torch.float64 if double else torch.float32, not torch.compiler.is_compiling()
     settled = eager and spread.samples is None
     return Kind(
         backend=backends.resolve_backend(chosen["backend"], inputs.first.device, double),
-        precision="fast" if halves and chosen["precision"] == "auto" else chosen["precision"],
+        precision="fast" if all_half and chosen["precision"] == "auto" else chosen["precision"],
         reduction=chosen["reduction"],
         dtype=dtype,
         spread=spread,

@@ -11,7 +11,7 @@ from wcl_fast import backends, operators
 from wcl_fast.distributed import Spread
 from wcl_fast.operators import NO_FORWARD_MODE
 from wcl_fast.profiling import nvtx_range
-from wcl_kernels import backend
+from wcl_kernels import backend as steps
 from wcl_kernels.backend import Operands, Work
 from wcl_kernels.problem import BySide, Inputs, Numbers, PerInput, Request, Shapes
 
@@ -53,7 +53,7 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *trained: Tensor | None) -> Tensor:
         ctx.plan, inputs, ctx.numbers, ctx.gather = call
-        loss, work = backend.forward(ctx.plan, inputs, ctx.numbers, nvtx_range)
+        loss, work = steps.forward(ctx.plan, inputs, ctx.numbers, nvtx_range)
         scheduled = [value for value in ctx.numbers.options if type(value) is not float]  # to notice a change
         ctx.save_for_backward(work.stats, work.scalars, *work.operands, *work.grad_accs, *trained, *scheduled)
         return loss
@@ -66,7 +66,7 @@ class _Loss(torch.autograd.Function):
         work = Work(operands, ctx.numbers, stats, scalars, BySide(of_first, of_second, of_negatives))
         arguments = (ctx.plan, work, trained, upstream, ctx.gather, nvtx_range)
         if not torch.is_grad_enabled():
-            return None, *backend.backward(*arguments)
+            return None, *steps.backward(*arguments)
         return None, *_FirstDerivative.apply(arguments, upstream, *trained)
 
     @staticmethod
@@ -79,6 +79,6 @@ class _FirstDerivative(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, arguments: tuple[Any, ...], *depends_on: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(backend.backward(*arguments))
+        return tuple(steps.backward(*arguments))
 
     backward = staticmethod(operators.refuse_second_derivative)

@@ -16,6 +16,8 @@ from wcl_kernels.tiled import plan as tiled
 OLDEST_CAPABILITY = (8, 0)
 OLDEST_TRITON = "3.6"
 
+_served_gpus: set[torch.device] = set()  # known to run the kernels, and not asked again
+
 
 @functools.cache
 def backend_named(name: str) -> Backend:
@@ -66,8 +68,10 @@ def resolve_backend(backend: str, device: torch.device, double: bool) -> str:
     if backend == "triton":
         if double:
             raise TypeError("backend='triton' takes float16, bfloat16 or float32, got float64; use backend='torch'")
-        if obstacle := _triton_obstacle(device):
+        if device not in _served_gpus and (obstacle := _triton_obstacle(device)):
             raise ValueError(f"backend='triton' cannot run: {obstacle}; use backend='auto' or 'torch'")
+        if device.type == "cuda":
+            _served_gpus.add(device)
     return backend
 
 

@@ -84,7 +84,9 @@ class MemoryBank(nn.Module):
         self._fit(z1)
         trains = torch.is_grad_enabled() and z1.requires_grad
         # The backward pass needs the bank as it is now.
-        loss = info_nce_loss(z1, z2, self.bank.clone(), in_batch=False, gather_negatives=False, **options, **per_batch)
+        too_wide = self.bank.dtype == torch.float64 and z1.dtype != torch.float64  # from the default dtype
+        rows = self.bank.float() if too_wide else self.bank.clone()
+        loss = info_nce_loss(z1, z2, rows, in_batch=False, gather_negatives=False, **options, **per_batch)
         if trains:
             keys = self._as_stored(z2.detach(), mask)
             self._enqueue(keys if shards is None else shards.gather(keys))

@@ -11,7 +11,8 @@ from wcl_fast import backends
 from wcl_fast.distributed import Shards, Spread
 from wcl_fast.profiling import nvtx_range
 from wcl_fast.tracing import constant_when_compiled
-from wcl_kernels import backend, problem
+from wcl_kernels import backend as steps
+from wcl_kernels import problem
 from wcl_kernels.expression import Step
 from wcl_kernels.maths import LOSSES
 from wcl_kernels.problem import BySide, Inputs, Layout, Numbers, PerInput, Request, padded
@@ -67,8 +68,8 @@ def _unpack(arguments: Sequence[Any]) -> tuple[Request, Inputs, Numbers, PerInpu
     settings = Settings(*arguments[_TENSORS:])
     fields, tensor_options, group_name, rank = json.loads(settings.choices)
     request = Request(*fields)
-    steps = tuple(Step(name, tuple(operands)) for name, operands in request.steps)
-    request = request._replace(layout=Layout(*request.layout), wanted=PerInput(*request.wanted), steps=steps)
+    weight = tuple(Step(name, tuple(operands)) for name, operands in request.steps)
+    request = request._replace(layout=Layout(*request.layout), wanted=PerInput(*request.wanted), steps=weight)
 
     scale, bias, *rest = settings.numbers
     tensors = iter(settings.option_tensors)
@@ -91,7 +92,7 @@ def forward_op(*arguments: Any) -> list[Tensor]:
     """The loss, the stats, the scalars, and any grad_accs. The operands are made again for the backward pass."""
     request, inputs, numbers, _, spread = _unpack(arguments)
     plan, numbers = backends.plan_for(request, backends.shapes_of(inputs, spread), numbers)
-    loss, work = backend.forward(plan, inputs, numbers, nvtx_range)
+    loss, work = steps.forward(plan, inputs, numbers, nvtx_range)
     return [loss, work.stats, work.scalars, *(x for x in work.grad_accs if x is not None)]
 
 
@@ -133,7 +134,7 @@ def backward_op(upstream: Tensor, kept: list[Tensor], *arguments: Any) -> list[T
     work.grad_accs = BySide(
         *(made.pop(0) if made and side and side.needs_grad else None for side in plan.problem.sides)
     )
-    gradients = backend.backward(plan, work, trained, upstream, spread.anchor_gather(request.layout.views), nvtx_range)
+    gradients = steps.backward(plan, work, trained, upstream, spread.anchor_gather(request.layout.views), nvtx_range)
     return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
 

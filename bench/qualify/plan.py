@@ -21,7 +21,7 @@ class Stage(NamedTuple):
 
 
 def _parity(case: str, tiny: bool) -> list[Task]:
-    # t = 0.07 needs no running peak and 0.01 does. 1031 is ragged, and enough for "fast" to be fast.
+    # t = 0.07 needs no running maximum and 0.01 does. 1031 is ragged, and enough for "fast" to be fast.
     grid = [(128, 0.07, "fast"), (768, 0.01, "fast"), (128, 0.01, "exact"), (256, 0.07, "fast")]
     grid += [(100, 0.01, "fast"), (768, 0.07, "exact"), (24, 0.5, "exact")]
     batch = 5 if tiny else 1031

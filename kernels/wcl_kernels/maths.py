@@ -35,7 +35,7 @@ class Pair(NamedTuple):
     guide_cos: Value
     positive: Value  # the cosine of the anchor's positive
     logit: Value  # scale · cos + bias
-    exponent: Value  # log₂ e
+    exponent: Value  # the base-2 logarithm of `e` below
     e: Value  # exp(scale · cos − the anchor's row_max)
     guide_e: Value  # the same under the guide, with its own maximum
     alike: Value  # 1 if the two have one id and otherwise 0, in a loss with `by_id`
@@ -87,7 +87,12 @@ def names_read(*functions: Callable[..., Any] | None) -> frozenset[str]:
         if function.__closure__ or function.__name__ == "<lambda>":
             raise ValueError(f"Triton cannot compile {function.__qualname__}: define it at the top level of a module")
         own = function.__code__.co_names
-        helpers = [each for name in own if isinstance(each := function.__globals__.get(name), types.FunctionType)]
+        found = {name: function.__globals__.get(name) for name in own}
+        if modules := [name for name, each in found.items() if isinstance(each, types.ModuleType) and name != "op"]:
+            raise ValueError(
+                f"{function.__qualname__} may use no module but op: import what it needs from {modules[0]}"
+            )
+        helpers = [each for each in found.values() if isinstance(each, types.FunctionType)]
         names.update(own, names_read(*(helper for helper in helpers if helper is not function)))
     return frozenset(names)
 

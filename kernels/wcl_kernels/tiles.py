@@ -34,7 +34,7 @@ class Tuning:
 
     fast_from: tuple[int, int] = (128, 1024)  # anchors below which "fast" is exact: at t ≥ 0.2, and otherwise
     triangle_from: int = 8192  # anchors; below this, a sweep is too short to repay the extra launches
-    triangle_bands: int = 8  # beyond this many launches, a pass goes back to one launch and less memory
+    triangle_bands: int = 8  # beyond this many bands of row blocks, a pass goes back to one launch and less memory
     band: int | None = None  # row blocks per launch of a two-way sweep; None for one per multiprocessor
     row_elements: int = 2048  # of each input, in a block of the kernels that hold whole rows
     splits: int = 32  # most programs that share a row block's columns
@@ -82,7 +82,8 @@ def keys(
 
 
 def _can_match(key: str) -> bool:
-    names = "|".join(each.name for loss in LOSSES.values() for each in loss.passes)
+    passes = [loss.passes[-1:] if key.startswith("backward") else loss.passes for loss in LOSSES.values()]
+    names = "|".join(each.name for some in passes for each in some)
     endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) narrow)"
     return re.fullmatch(r"\S+ \S+ \S+ \S+" + endings, key) is not None
 
@@ -141,6 +142,5 @@ def users_table(arch: int) -> dict[str, TileConfig]:
 
 
 def choose(arch: int, candidates: list[str]) -> TileConfig:
-    """Any key of an override comes before the packaged table, however specific that table's own keys become."""
-    sources = (tuning.tiles, users_table(arch), table(arch))
+    sources = (tuning.tiles, table(arch) | users_table(arch))
     return next(source[key] for source in sources for key in (*candidates, "*") if key in source)

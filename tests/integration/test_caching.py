@@ -168,6 +168,16 @@ def test_a_statistic_of_the_batch_is_refused_even_if_it_rounds_to_one_value(prec
     assert model.router.weight.grad is None
 
 
+def test_a_half_precision_number_whose_gradient_cannot_be_compared_draws_a_warning(views):
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    statistic = Apply(lambda z: (z, (1 + 1e-4 * Custom.apply(z).mean()).bfloat16()))
+    with pytest.warns(UserWarning, match=r"output\[1\] .* cannot tell here whether it depends on the batch"):
+        cached_backward(lambda z, number: number, [(nn.Sequential(encoder(), statistic), views[0])], micro_batch=4)
+
+
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
 @pytest.mark.parametrize("statistic", ["a count", "detached in the encoder", "read by the loss"])
 def test_a_statistic_of_the_batch_is_refused_even_without_a_gradient(statistic, grad_mode, views):

@@ -154,3 +154,12 @@ def test_a_bank_pickled_with_nothing_but_its_buffers():
     first = trained()
     del first[0].memory_bank._may_be_unwritten
     assert_same_steps(pickle.loads(pickle.dumps(first)), first)
+
+
+def test_a_bank_built_under_a_float64_default_leaves_a_float32_loss_so():
+    torch.set_default_dtype(torch.float64)
+    try:
+        criterion = NTXentLoss(memory_bank_size=(8, 4))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert criterion(torch.randn(3, 4), torch.randn(3, 4)).dtype == torch.float32

@@ -132,8 +132,7 @@ def test_a_table_of_the_users_own(tmp_path, monkeypatch):
     read = tiles.users_table.__wrapped__
     monkeypatch.setattr(tiles, "users_table", read)
     path.write_text(json.dumps({"sm_90": {key: [64, 32, 0, 4, 2]}}), "utf-8-sig")
-    assert f"{key} exp" in tiles.table(90)  # the user's general key comes even before that one
-    assert tiles.choose(90, [f"{key} exp", key]) == (64, 32, 0, 4, 2) != tiles.choose(80, [key])
+    assert tiles.choose(90, [key]) == (64, 32, 0, 4, 2) != tiles.choose(80, [key])
     path.write_text(json.dumps({"sm_90": {f"{key} biased_softplus shifted": [64, 32, 0, 4, 2]}}))
     assert read(90)[f"{key} softplus shifted"] == (64, 32, 0, 4, 2)  # SigLIP's key in release 0.1
     for content, message in [

@@ -84,6 +84,6 @@ def test_a_releases_table_still_chooses_its_tiles(release, monkeypatch):
     monkeypatch.setattr(runtime, "architecture", lambda: 90)
     case = CASES["wcl"]
     with warnings.catch_warnings(action="error", category=UserWarning), tiles.tuned(triangle_from=0):
-        chosen = tiles.choose(90, tiles.keys("backward", "exp", True, False, 128, 1))
+        chosen = tiles.choose(90, tiles.keys("two-way", "labelled", True, False, 128, 1))
         parity.check(case, make(case, 70, 100), 0.5, "triton", "fast")
-    assert list(chosen) == json.loads(path.read_text())["sm_90"]["backward fast 128 one"]
+    assert list(chosen) == json.loads(path.read_text())["sm_90"]["two-way fast 128 one labelled bounded"]

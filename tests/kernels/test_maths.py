@@ -15,6 +15,7 @@ from wcl_fast.call import Logits
 from wcl_fast.losses.softmax import VIEWS
 from wcl_kernels import op
 from wcl_kernels.gpu.device import op as triton_op
+from wcl_kernels.losses import softmax
 from wcl_kernels.losses.softmax import EXP, SOFTMAX, Total, cross_entropy, exp, rescale_total
 from wcl_kernels.losses.wcl import BY_SIMILARITY, DebiasedOptions
 from wcl_kernels.maths import LOSSES, Nothing, Pair, PairLoss, Pass, Value
@@ -87,6 +88,10 @@ def if_alike(pair: Pair) -> Total:
     return Total(pair.alike)
 
 
+def through_a_module(pair: Pair) -> Total:
+    return softmax.exp(pair)
+
+
 def closure(factor):
     def scaled(pair: Pair) -> Total:
         return Total(factor * pair.e)
@@ -121,6 +126,7 @@ def test_what_a_loss_reads_is_derived(own_loss, backend):
         ({"sums": Pass(if_alike)}, "set `by_id`"),
         ({"sums": Pass(from_exponent, rescale_total)}, "name the type of its `options`"),
         ({"sums": Pass(closure(2.0), rescale_total)}, "scaled: define it at the top level"),
+        ({"sums": Pass(through_a_module, rescale_total)}, "import what it needs from softmax"),
         ({"slopes": Power}, "name its slopes after its terms"),
         ({"first_pass": EXP}, "both a `first_pass` and `norms`"),
     ],

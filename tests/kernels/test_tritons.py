@@ -119,6 +119,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: GPU.index)
     monkeypatch.setattr(runtime, "current_device", lambda: GPU.index)
     monkeypatch.setattr(runtime, "wcl_probe", mock.Mock())
+    monkeypatch.setattr(backends, "_served_gpus", set())
     yield GPU
     backends._automatic_backend.cache_clear()
 

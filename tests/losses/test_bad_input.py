@@ -115,6 +115,13 @@ def test_a_kind_of_call_that_has_passed_does_not_let_a_bad_one_through():
             wcl_fast.nt_xent_loss(x, x, **{"candidate_weight": weights, "even_batches": False} | changes)
 
 
+def test_a_guide_of_nothing_is_not_taken_for_a_call_without_one():
+    x = torch.ones(4, 8)
+    wcl_fast.nt_xent_loss(x, x)
+    with pytest.raises(TypeError, match=r"guide\[0\] must be a torch.Tensor"):
+        wcl_fast.nt_xent_loss(x, x, guide=(None, None), pair_weight=lambda pair: pair.guide_cos)
+
+
 def test_float_labels():
     with pytest.raises(TypeError, match=r"labels must have an integer dtype, got torch\.float32"):
         wcl_fast.supcon_loss(torch.ones(3, 2), torch.ones(3))

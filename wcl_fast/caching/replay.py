@@ -32,7 +32,7 @@ class Replay:
         twins, modules = set(stand_ins.values()), first_run.modules
         self.direct_sums = DirectSums(sharding.gradient_holders(modules), twins)
         # FSDP follows each backward pass through its modules, so it gets no extra one for a comparison.
-        compares = len(first_run.micro_batches) > 1 and not any(map(sharding.is_sharded, modules))
+        compares = not any(map(sharding.is_sharded, modules))
 
         self.drifts: dict[int, Drift] = {}
         self.comparisons: dict[int, GradientComparison] = {}
@@ -40,8 +40,8 @@ class Replay:
         for index in self.gradients:
             name, whole, has_rows = first_run.layout.names[index], wholes[index], first_run.has_rows[index]
             self.drifts[index] = Drift(name, whole if has_rows else whole[None], Rounding.of(whole, dtypes, modules))
-            if compares and not has_rows:
-                self.comparisons[index] = GradientComparison(name, twins)
+            if len(first_run.micro_batches) > 1 and not has_rows:
+                self.comparisons[index] = GradientComparison(name, twins, compares)
 
     def run(self) -> list[Check]:
         """Returns what must be checked before the gradients are used. Those checks wait for the device."""

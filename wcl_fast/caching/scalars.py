@@ -5,6 +5,7 @@ number comes from the same calls on the same parameters each time, so no toleran
 """
 
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
@@ -19,6 +20,11 @@ from wcl_fast.caching import graphs
 # Two compiled kernels may round one formula differently. Both are far below one step of half precision.
 VALUE_TOLERANCE = 1e-6
 GRADIENT_TOLERANCE = 1e-5
+
+_UNCHECKED = (
+    "is one number in half precision, so gradient caching cannot tell here whether it depends on the batch. "
+    "If it does, its gradient is wrong. Compute it in float32, or return a value for each row and reduce in loss_fn"
+)
 
 
 def varies(parts: Sequence[Tensor]) -> bool:
@@ -56,16 +62,19 @@ class GradientComparison:
     A statistic of the batch, such as a mixture of experts' balance, can round to one value in all of them.
     """
 
-    def __init__(self, name: str, stand_ins: Collection[Tensor]) -> None:
-        self.name, self.stand_ins = name, stand_ins
+    def __init__(self, name: str, stand_ins: Collection[Tensor], allowed: bool) -> None:
+        self.name, self.stand_ins, self.allowed = name, stand_ins, allowed and bool(stand_ins)
         self.gradients: list[dict[Tensor, Tensor]] = []
 
     def add(self, number: Tensor) -> None:
         if len(self.gradients) == 2:
             return
         graph = graphs.nodes([number])
-        if any(isinstance(node, BackwardCFunction) for node in graph):
-            return  # a compiled or a custom backward need not survive being run twice
+        # A compiled or a custom backward need not survive being run twice.
+        if not self.allowed or any(isinstance(node, BackwardCFunction) for node in graph):
+            if number.element_size() == 2 and any(leaf.numel() > 1 for leaf in graphs.leaves(graph)):
+                warnings.warn(f"{self.name} {_UNCHECKED}", stacklevel=2)
+            return
         sources = [leaf for leaf in graphs.leaves(graph) if leaf in self.stand_ins]
         found: Sequence[Tensor] = ()
         if sources:

@@ -1,7 +1,7 @@
 """The estimate for all the work of a training step.
 
 A sweep is simulated. Other launches and PyTorch's operators cost their bytes. A cuBLAS product costs its operations or
-the reading of its float16 coefficients, whichever takes longer.
+the reading of its float16 dlogits, whichever takes longer.
 """
 
 import contextlib

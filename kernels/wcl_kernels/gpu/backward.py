@@ -38,13 +38,13 @@ def _owed(
 
 @triton.jit
 def _store_grad_acc(corner: tl.tensor, grad_acc: tl.tensor, adds: tl.tensor) -> None:
-    """In two halves, since the registers cannot hold both the grad_acc and all that it is added to."""
+    """In two pieces, since the registers cannot hold both the grad_acc and all that it is added to."""
     ROWS: tl.constexpr = grad_acc.shape[0]
     HALF: tl.constexpr = grad_acc.shape[1] // 2
-    halves = blocks.left_and_right(grad_acc)
+    pieces = blocks.left_and_right(grad_acc)
     for n in tl.static_range(2):
         place = corner + tl.arange(0, ROWS)[:, None] * (2 * HALF) + n * HALF + tl.arange(0, HALF)[None, :]
-        tl.store(place, halves[n] + tl.load(place, adds, 0.0))
+        tl.store(place, pieces[n] + tl.load(place, adds, 0.0))
 
 
 @triton.jit(repr=kernel_name, do_not_specialize=[*SWEEP_SIZES, "adds"])

@@ -1,6 +1,7 @@
 """The forward loop: sum a pass's terms over each anchor's candidates, and in a two-way sweep down the columns too.
 
 A program holds a block of rows, and walks along the columns a tile at a time. `passes` lays out its launches.
+The loss's maths comes in as `PAIRS.terms`, which `host.variants` sets and `pairs.terms_of` calls.
 """
 
 import triton
@@ -173,7 +174,7 @@ def _forward(
 
 
 def _is_turned(tiling: Tiling, sweep_pass: Pass, tile: TileConfig) -> bool:
-    """Each thread then keeps sums for a quarter of the rows, which leaves no registers for maxima, norms or labels."""
+    """A turned tile's threads keep sums for a quarter of the rows, and have no room for maxima, norms or labels."""
     has_norms = tiling.loss.first_pass is not None and sweep_pass is tiling.loss.sums
     only_sums = tiling.bounded and not (has_norms or tiling.loss.by_id)
     return tiling.modelled and only_sums and not tile.depth and tile.rows <= 128 and tile.columns >= 64

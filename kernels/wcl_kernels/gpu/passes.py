@@ -17,7 +17,7 @@ from wcl_kernels.maths import Pass
 
 
 class Band(NamedTuple):
-    sweep: Launch
+    launch: Launch  # of the loop in `forward`
     fold: Launch | None = None
     block: Block | None = None  # whose dlogits the sweep stores, in an `early` problem
 
@@ -31,7 +31,7 @@ class PassPlan(NamedTuple):
 
 
 def plan_pass(tiling: Tiling, sweep_pass: Pass, earlier_slots: int) -> PassPlan:
-    """Each launch first merges so many slots of the pass before, for its own rows."""
+    """Each launch first merges the `earlier_slots` of the pass before, for its own rows."""
     if tiling.early:
         return _storing(tiling, sweep_pass)
     if tiling.triangle or (tiling.layout.directions == 2 and not tiling.shapes.sharded):

@@ -40,7 +40,7 @@ class Plan:
     def __init__(self, problem: tiling.Tiling) -> None:
         self.problem, loss = problem, problem.loss
         self.floats = functools.partial(torch.empty, dtype=torch.float32, device=problem.shapes.device)
-        self.halves = functools.partial(torch.empty, dtype=torch.float16, device=problem.shapes.device)
+        self.float16s = functools.partial(torch.empty, dtype=torch.float16, device=problem.shapes.device)
         self.scalars_size = scalars_size(problem.request)
         self.prepare_launch = prepare.plan_prepare(problem)
 
@@ -69,8 +69,8 @@ class Plan:
 
     def prepare(self, inputs: Inputs, numbers: Numbers) -> Work:
         problem, height, halves = self.problem, self.problem.height, 1 + self.problem.exact
-        main = self.halves(height, halves * problem.width)
-        guide = self.halves(height, halves * problem.guide_width) if problem.guide_width else None
+        main = self.float16s(height, halves * problem.width)
+        guide = self.float16s(height, halves * problem.guide_width) if problem.guide_width else None
         ids = None if inputs.ids is None else self.floats(height, dtype=torch.int64)
         stats, scalars = self.floats(problem.stats_rows.end, height), self.floats(self.scalars_size)
         scale, bias, *options = aligned(numbers.scale, numbers.bias, *numbers.options)
@@ -91,7 +91,7 @@ class Plan:
         for side, launch in self.backward_plan.on_chip:
             launch(*common, getattr(work.grad_accs, side))
         if self.backward_plan.stored:
-            buffer = self.halves(*self.backward_plan.buffer_shape)
+            buffer = self.float16s(*self.backward_plan.buffer_shape)
             for block, launch in self.backward_plan.stored:
                 launch(*common, buffer)
                 add_to_grad_accs(block, buffer, work.operands.main, work.grad_accs)
@@ -115,9 +115,9 @@ class AllAnchors:
         common, earlier, buffer = _sweep_tensors(work), self.accumulators, None
         self.accumulators = plan.floats(planned.allocated, plan.problem.slot_height, plan.fields[sweep_pass])
         if planned.buffer_shape:
-            work.grad_accs, buffer = plan.new_grad_accs(), plan.halves(*planned.buffer_shape)
+            work.grad_accs, buffer = plan.new_grad_accs(), plan.float16s(*planned.buffer_shape)
         for band in planned.bands:
-            band.sweep(*common, earlier, self.accumulators, buffer)
+            band.launch(*common, earlier, self.accumulators, buffer)
             if band.fold:
                 band.fold(self.accumulators, work.scalars)
             if band.block and buffer is not None:

@@ -1,4 +1,4 @@
-"""The first kernel: from the inputs to the operands, the stats that are given, and the call's numbers.
+"""The first kernel: from the inputs to the operands, the `RowInfo` of the stats, and the call's numbers.
 
 Operands are float16, padded with zeros in both dimensions so that no load in a sweep needs a mask. An exact one has
 its rounding error as a second float16 half to its right. The positive's cosine never passes through them.
@@ -53,10 +53,10 @@ def _copies(weights: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_stats(stats: tl.tensor, stride: int, places: tl.tensor, given: RowInfo, VARIANT: tl.constexpr) -> None:
-    store_fields(stats + places, stride, given, None)
+def _store_stats(stats: tl.tensor, stride: int, places: tl.tensor, info: RowInfo, VARIANT: tl.constexpr) -> None:
+    store_fields(stats + places, stride, info, None)
     END: tl.constexpr = VARIANT.stats
-    for n in tl.static_range(len(given), END):
+    for n in tl.static_range(len(info), END):
         tl.store(stats + n * stride + places, 0.0)
 
 
@@ -137,10 +137,10 @@ def wcl_prepare(
 
         copies = _copies(inputs.weights, rows, live)
         positive = tl.where(is_finite(guide_positive + copies), positive, float("nan"))
-        given = RowInfo(positive, guide_positive, copies, live.to(tl.float32))
-        _store_stats(stats, stats_stride, first_places, given, VARIANT)
+        info = RowInfo(positive, guide_positive, copies, live.to(tl.float32))
+        _store_stats(stats, stats_stride, first_places, info, VARIANT)
         if inputs.second is not None:
-            _store_stats(stats, stats_stride, second_places, given, VARIANT)
+            _store_stats(stats, stats_stride, second_places, info, VARIANT)
         if inputs.ids is not None:
             sample_ids = tl.load(inputs.ids + rows, live, 0)
             tl.store(ids + first_places, sample_ids)
@@ -159,10 +159,10 @@ def wcl_prepare(
             )
             _store_operand(guides, places, guide.unit * guide_gain, padded_guide_width, VARIANT)
         no_positive = tl.zeros(extra.shape, tl.float32)
-        extra_given = RowInfo(
+        extra_info = RowInfo(
             no_positive, no_positive, _copies(inputs.negative_weights, extra, inside), inside.to(tl.float32)
         )
-        _store_stats(stats, stats_stride, places, extra_given, VARIANT)
+        _store_stats(stats, stats_stride, places, extra_info, VARIANT)
         if inputs.negative_ids is not None:
             tl.store(ids + places, tl.load(inputs.negative_ids + extra, inside, 0))
 

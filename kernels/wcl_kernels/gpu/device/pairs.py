@@ -265,7 +265,7 @@ def terms_of(dots: Dots, anchor: Stats, constants: Constants, PAIRS: tl.constexp
         norms=anchor.norms,
         options=constants.options,
     )
-    return PAIRS.terms(pair)
+    return PAIRS.terms(pair)  # the function from `wcl_kernels.losses`
 
 
 @triton.jit

@@ -58,7 +58,7 @@ class Tiling(Problem):
         if runtime.architecture() // 10 == 10:  # a thread holds a whole row there, so column sums cost too much
             return False
         for tile in (self.tile("two-way", each, sweep) for each in passes):
-            rows = 256 if self.modelled else tile.rows  # the same range for every tile that the tuner may choose
+            rows = 256 if self.modelled else tile.rows  # so that a smaller tile keeps the same range
             most = tiles.tuning.triangle_bands * self.band_limit * rows
             if not tiles.tuning.triangle_from <= len(sweep.column_range) <= most or tile.rows % tile.columns:
                 return False
