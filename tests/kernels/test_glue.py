@@ -77,13 +77,15 @@ def test_a_users_key_that_matches_no_kernel_draws_a_warning(ending):
 
 
 @pytest.mark.parametrize("release", ["a3dec0f", "29e48d5"])
-def test_a_releases_table_still_chooses_its_tiles(release, monkeypatch):
-    path = ROOT / f"tests/data/released/{release}/tiles.json"
+def test_a_releases_table_still_chooses_its_tiles(release, monkeypatch, tmp_path):
+    table, path = json.loads((ROOT / f"tests/data/released/{release}/tiles.json").read_text()), tmp_path / "tiles.json"
+    table["sm_90"]["forward fast 128 one"] = [64, 32, 0, 4, 2]  # as a user's own timings might choose
+    path.write_text(json.dumps(table))
     monkeypatch.setenv("WCL_TILES", str(path))
     monkeypatch.setattr(tiles, "users_table", tiles.users_table.__wrapped__)
     monkeypatch.setattr(runtime, "architecture", lambda: 90)
     case = CASES["wcl"]
     with warnings.catch_warnings(action="error", category=UserWarning), tiles.tuned(triangle_from=0):
-        chosen = tiles.choose(90, tiles.keys("two-way", "labelled", True, False, 128, 1))
+        chosen = tiles.choose(90, tiles.keys("forward", "hinge", False, False, 128, 1))
         parity.check(case, make(case, 70, 100), 0.5, "triton", "fast")
-    assert list(chosen) == json.loads(path.read_text())["sm_90"]["two-way fast 128 one labelled bounded"]
+    assert chosen == (64, 32, 0, 4, 2)
