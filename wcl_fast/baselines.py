@@ -60,8 +60,25 @@ def _distances(z: Tensor) -> Tensor:
     return _leave_out(torch.addmm(z.new_ones(()), z, z.T, alpha=-1), 0)
 
 
+def _wcl_sums_for_compiler(z: Tensor, b1: Tensor, b2: Tensor, difficulty: str) -> Tensor:
+    """Written so, the compiler stores three matrices. From the eager steps it makes four, and is slower."""
+    cos = z @ z.T
+    e = _leave_out((cos / TEMPERATURE).exp(), 0)
+    with torch.no_grad():
+        b = F.normalize(torch.cat([b1, b2]))
+        if difficulty == "similarity":
+            u, v = e, _leave_out((b @ b.T).div_(TEMPERATURE).exp_(), 0)
+        else:
+            u, v = (_leave_out(2 - 2 * each, 0) for each in (cos, b @ b.T))
+        u, v = F.normalize(u), F.normalize(v)
+        weights = u.div_(v.add_(u).add_(1e-6)).add_(1)
+    return (weights * e).sum(1, dtype=torch.float32)
+
+
 def wcl_loss(z1: Tensor, z2: Tensor, b1: Tensor, b2: Tensor, difficulty: str = "similarity") -> Tensor:
     z, positive = _unit_views(z1, z2)
+    if torch.compiler.is_compiling():
+        return _debiased(_wcl_sums_for_compiler(z, b1, b2, difficulty), positive)
     e = _scores(z)
     with torch.no_grad():
         b = F.normalize(torch.cat([b1, b2]))

@@ -7,7 +7,9 @@ from bench.timing.implementations import NAMES, OURS
 from bench.timing.measure import Record, Workload
 from wcl_fast.selfcheck.report import markdown
 
-LABELS = {"masked_select": "the papers' style"}
+LABELS = {name: f"wcl-fast, {name}" if name in OURS else name for name in NAMES} | {
+    "masked_select": "the papers' style"
+}
 
 
 def _workload(record: Record) -> Workload:
@@ -73,9 +75,7 @@ def plot(records: Sequence[Record], path: Path) -> None:
             line = [record for record in shown if (record["implementation"], record["passes"]) == (name, passes)]
             batches, graph = [record["batch"] for record in line], passes == "graph"
             style = {"color": f"C{NAMES.index(name)}", "marker": "o", "linestyle": "--" if graph else "-"}
-            label = (f"wcl-fast, {name}" if name in OURS else LABELS.get(name, name)) + (
-                ", in a CUDA graph" if graph else ""
-            )
+            label = LABELS[name] + (", in a CUDA graph" if graph else "")
             time.loglog(batches, [record["seconds"] * 1e3 for record in line], label=label, **style)
             memory.loglog(batches, [record["peak_mib"] for record in line], **style)
         batches = sorted({record["batch"] for record in shown})

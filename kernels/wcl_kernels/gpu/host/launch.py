@@ -44,7 +44,7 @@ class Launch:
     same device, and tensors that are `aligned`.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, ...], tile_keys: Sequence[str] = (), **fixed: Any) -> None:
+    def __init__(self, kernel: Any, grid: tuple[int, ...], tile_keys: Sequence[str] = (), /, **fixed: Any) -> None:
         self.tile_keys = tuple(tile_keys)  # by which a sweep found its tile
         self.kernel, self.grid, self.fixed = kernel, (*grid, 1, 1)[:3], fixed
         self.last_arguments = [fixed[name] for name in kernel.arg_names if name in fixed]
