@@ -145,3 +145,33 @@ def test_a_table_of_the_users_own(tmp_path, monkeypatch):
         path.write_text(content if isinstance(content, str) else json.dumps(content))
         with pytest.raises(ValueError, match=f"WCL_TILES=.*{message}"):
             read(90)
+
+
+@pytest.mark.parametrize("triton", [INSTALLED, OLDEST, NEWEST])
+def test_a_later_launch_passes_what_tritons_launcher_does_and_is_seen_by_its_hooks(triton):
+    script = """
+import torch
+from triton import knobs
+from triton.runtime import driver
+from bench.launches import Setting
+from bench.offline.host import dropped_launches
+
+def described(arguments):
+    grid_stream_and_code, of_the_kernel = arguments[:6], arguments[9:]
+    return [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in (*grid_stream_and_code, *of_the_kernel)]
+
+passed, heard = [], []
+with dropped_launches():
+    driver.active.launcher_cls = lambda source, metadata: lambda *arguments: passed.append(described(arguments))
+    step = Setting("nt-xent").step("triton")
+    step(), step()
+    assert len(passed) == 10 and passed[:5] == passed[5:]
+with dropped_launches():
+    driver.active.launcher_cls = lambda source, metadata: lambda *arguments: heard.append(arguments[7])
+    step = Setting("nt-xent", 512).step("triton")
+    step(), step()
+    knobs.runtime.launch_enter_hook.add(print)
+    step()
+    assert heard[5:] == [None] * 5 + [knobs.runtime.launch_enter_hook] * 5
+"""
+    python("-c", script, first_on_path=triton.path)

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import knobs
+from triton.runtime import driver
 
 # For the kernels around the sweeps, which memory limits. A multiply-add fused into the first step of a sum across
 # lanes would leave the lanes with different bits, and which of them a GPU keeps is not defined.
 # Without `maxnreg`, ptxas spills a few registers to get down to 64 or 80.
 ROW_KERNEL = {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
 
+_NO_HOOKS = (None, None, None)  # what to tell the hooks, the hook before a launch, and the hook after it
 _watchers: list[list["Launch"]] = []
 
 
@@ -48,7 +51,7 @@ class Launch:
         self.tile_keys = tuple(tile_keys)  # by which a sweep found its tile
         self.kernel, self.grid, self.fixed = kernel, (*grid, 1, 1)[:3], fixed
         self.last_arguments = [fixed[name] for name in kernel.arg_names if name in fixed]
-        self.run_compiled: Any = None
+        self.compiled: Any = None
 
     @property
     def description(self) -> str:
@@ -64,12 +67,20 @@ class Launch:
     def __call__(self, *arguments: Any) -> None:
         if _watchers and all(self.grid):
             _watchers[-1].append(self)
-        if self.run_compiled is not None:
-            self.run_compiled(*arguments, *self.last_arguments)
+        if self.compiled is not None and not _profiler_listens():
+            compiled, stream = self.compiled, driver.active.get_current_stream(self.device)
+            code = (compiled.function, compiled.packed_metadata)
+            compiled.run(*self.grid, stream, *code, *_NO_HOOKS, *arguments, *self.last_arguments)
         elif all(self.grid):
             compiled = self.kernel[self.grid](*arguments, **self.fixed)
             if compiled is not None:  # the interpreter has nothing to keep
-                self.run_compiled = compiled[self.grid]
+                self.device, self.compiled = driver.active.get_current_device(), compiled
+
+
+def _profiler_listens() -> bool:
+    """Whether one of Triton's launch hooks is set, as by Proton. Only Triton's own launcher calls them."""
+    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 @contextlib.contextmanager
