@@ -151,6 +151,7 @@ def test_a_table_of_the_users_own(tmp_path, monkeypatch):
 def test_a_later_launch_passes_what_tritons_launcher_does_and_is_seen_by_its_hooks(triton):
     script = """
 import torch
+from torch.utils._pytree import tree_map_only
 from triton import knobs
 from triton.runtime import driver
 from bench.launches import Setting
@@ -158,7 +159,7 @@ from bench.offline.host import dropped_launches
 
 def described(arguments):
     grid_stream_and_code, of_the_kernel = arguments[:6], arguments[9:]
-    return [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in (*grid_stream_and_code, *of_the_kernel)]
+    return tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), (grid_stream_and_code, of_the_kernel))
 
 passed, heard = [], []
 with dropped_launches():
