@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import knobs
-from triton.runtime import driver
 
 # For the kernels around the sweeps, which memory limits. A multiply-add fused into the first step of a sum across
 # lanes would leave the lanes with different bits, and which of them a GPU keeps is not defined.
@@ -39,6 +37,25 @@ def _fresh_copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+class _Compiled:
+    """A kernel that Triton has compiled, and loaded on the current device."""
+
+    def __init__(self, kernel: Any) -> None:
+        import triton  # not at the top, as the self-check imports this module where Triton is missing
+
+        self.kernel, self.knobs, self.driver = kernel, triton.knobs.runtime, triton.runtime.driver
+        self.device = self.driver.active.get_current_device()
+
+    def is_hooked(self) -> bool:
+        """Whether a profiler, such as Proton, has set a launch hook. Only Triton's own launcher calls those."""
+        before, after = self.knobs.launch_enter_hook, self.knobs.launch_exit_hook
+        return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+    def launch(self, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        kernel, stream = self.kernel, self.driver.active.get_current_stream(self.device)
+        kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *arguments)
+
+
 class Launch:
     """A kernel, its grid and its last arguments. A call supplies the first ones: tensors and floats.
 
@@ -51,7 +68,7 @@ class Launch:
         self.tile_keys = tuple(tile_keys)  # by which a sweep found its tile
         self.kernel, self.grid, self.fixed = kernel, (*grid, 1, 1)[:3], fixed
         self.last_arguments = [fixed[name] for name in kernel.arg_names if name in fixed]
-        self.compiled: Any = None
+        self.compiled: _Compiled | None = None
 
     @property
     def description(self) -> str:
@@ -67,20 +84,12 @@ class Launch:
     def __call__(self, *arguments: Any) -> None:
         if _watchers and all(self.grid):
             _watchers[-1].append(self)
-        if self.compiled is not None and not _profiler_listens():
-            compiled, stream = self.compiled, driver.active.get_current_stream(self.device)
-            code = (compiled.function, compiled.packed_metadata)
-            compiled.run(*self.grid, stream, *code, *_NO_HOOKS, *arguments, *self.last_arguments)
+        if self.compiled is not None and not self.compiled.is_hooked():
+            self.compiled.launch(self.grid, (*arguments, *self.last_arguments))
         elif all(self.grid):
             compiled = self.kernel[self.grid](*arguments, **self.fixed)
             if compiled is not None:  # the interpreter has nothing to keep
-                self.device, self.compiled = driver.active.get_current_device(), compiled
-
-
-def _profiler_listens() -> bool:
-    """Whether one of Triton's launch hooks is set, as by Proton. Only Triton's own launcher calls them."""
-    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
-    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+                self.compiled = _Compiled(compiled)
 
 
 @contextlib.contextmanager
