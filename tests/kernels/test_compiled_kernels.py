@@ -37,18 +37,21 @@ def test_the_main_calls_are_estimated_within_their_ceilings(triton):
     assert python("-c", script, first_on_path=triton.path).count("D = ") == 8
 
 
-def test_the_audit_compiles_the_machine_code_that_a_user_gets():
-    """It compiles from Triton IR, without names or line numbers."""
+@pytest.mark.parametrize("line_numbers", [False, True])
+def test_the_audit_compiles_the_machine_code_that_a_user_gets(line_numbers):
+    """It compiles without line numbers. With them, ptxas may put the same instructions in another order."""
     script = """
 import re
 from unittest import mock
+from triton import knobs
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 from bench import audit
 from bench.offline.compiler import StandInDriver, disassemble
 
 def opcodes(listing):
-    return re.findall(r"/\\*[0-9a-f]{4}\\*/ +(?:@\\S+ )?(\\S+)", listing)
+    found = re.findall(r"/\\*[0-9a-f]{4}\\*/ +(?:@\\S+ )?(\\S+)", listing)
+    return found if knobs.compilation.disable_line_info else sorted(found)
 
 def compile_as_users_do(function, *arguments, warmup, **keywords):
     direct.append(opcodes(disassemble(run(function, *arguments, warmup=True, **keywords).asm["cubin"])))
@@ -61,7 +64,7 @@ for arch in (86, 90):
         audit.run(scenario)
     assert len(direct) == 5 and all(direct) and direct == audited
 """
-    python("-c", script)
+    python("-c", script, TRITON_DISABLE_LINE_INFO=str(int(not line_numbers)))
 
 
 def test_every_other_target(tmp_path):
