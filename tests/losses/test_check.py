@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import nn
 
 import wcl_fast
-from bench.cases import CASES
+from bench.cases import CASES, PLAIN
 from bench.timing import measure
 from tests.losses.seeded_calls import seeded_call
 from tests.support import DEVICE, make, python
@@ -178,7 +178,9 @@ def test_gradients_are_checked_even_if_the_call_wants_none(mode):
     assert report.ok and "gradient of z1" in [each.quantity for each in report.comparisons]
 
 
-def test_each_module(case):
+@pytest.mark.parametrize("name", [name for name, case in PLAIN.items() if case.module])
+def test_each_module(name):
+    case = PLAIN[name]
     module, inputs = getattr(wcl_fast, case.module)(), make(case, 12, 8) | case.learnt_scalars(DEVICE)
     (report,) = check(module, *inputs.values()).calls
     assert report.ok and report.call.startswith(case.function)
