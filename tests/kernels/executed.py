@@ -127,8 +127,9 @@ def test_paths_of_a_training_run_give_the_torch_back_ends_losses_and_weights(tmp
     with running(90, rough=True) as log, tiles.tuned(triangle_from=0, splits=1):
         losses, weights = train("kernels", "--backend", "triton")
     kernels = [launch.kernel for launch in log.launches]
-    for sweep in ("two_way_similarity_norms", "two_way_similarity_weighted", "backward_similarity_weighted"):
-        assert kernels.count(f"wcl_{sweep}_bounded_fast") == kernels.count("wcl_bias_finish") == steps
+    for sweep in ("two_way_similarity_norms", "two_way_similarity_weighted"):
+        assert kernels.count(f"wcl_{sweep}_bounded_fast") == 2 * steps  # the log's clamped share needs one too
+    assert kernels.count("wcl_backward_similarity_weighted_bounded_fast") == kernels.count("wcl_bias_finish") == steps
     print(losses, (losses / expected_losses - 1).abs().max())
     torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=0)
     assert_near([weights - start], [expected_weights - start], 1e-2)
