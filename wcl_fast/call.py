@@ -28,6 +28,10 @@ class Kind(NamedTuple):
     has_inference_tensors: bool
     shapes: Shapes | None  # None where they are worked out for each call
 
+    def may_round(self, device: torch.device) -> bool:
+        """Whether the precision comes to "fast" just now."""
+        return self.precision == "fast" or (self.precision == "auto" and options.may_round(device))
+
 
 class Logits(NamedTuple):
     """How a loss makes a pair's logit: cos / temperature, or else scale · cos + bias."""
@@ -78,7 +82,7 @@ class Call(NamedTuple):
         learnt = [value if isinstance(value, Tensor) else None for value in (scale, logits.bias)]
         trained, grad_enabled = PerInput(own.first, own.second, own.negatives, *learnt), torch.is_grad_enabled()
         wanted = PerInput(*[grad_enabled and x is not None and x.requires_grad for x in trained])
-        exact = kind.precision == "exact" or (kind.precision == "auto" and not options.may_round(own.first.device))
+        exact = not kind.may_round(own.first.device)
         steps, constants = self.weight
         request = Request(loss.name, layout, kind.backend, exact, reduction, logits.normalize, inverted, steps, wanted)
         whole = own if kind.spread.samples is None else kind.spread.gathered(own)

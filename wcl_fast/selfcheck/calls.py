@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast import options
 from wcl_fast.caching.state import Autocast
 from wcl_fast.call import Kind
 
@@ -44,8 +43,8 @@ class LossCall:
             copies = _mapped(
                 arguments, lambda _, x: x.detach().clone().requires_grad_(grad_enabled and x.requires_grad)
             )
-        may_round = kind.precision == "fast" or (kind.precision == "auto" and options.may_round(device))
-        return LossCall(function, copies, kind.backend, may_round, Autocast({device}), kind.spread.samples is not None)
+        gathers = kind.spread.samples is not None
+        return LossCall(function, copies, kind.backend, kind.may_round(device), Autocast({device}), gathers)
 
     @property
     def first(self) -> Tensor:
