@@ -21,6 +21,7 @@ from wcl_fast.caching import cached_backward, cached_loss
 from wcl_fast.clip_modules import ClipLoss, SigLipLoss
 from wcl_fast.losses.bias_amplifying import bias_amplifying_loss
 from wcl_fast.losses.mined import margin_triplet_loss, nt_logistic_loss
+from wcl_fast.losses.primitive import logsumexp
 from wcl_fast.losses.rank import positive_rank
 from wcl_fast.losses.softmax import debiased_loss, hard_negative_loss, nt_xent_loss, wcl_loss
 from wcl_fast.losses.supervised import supcon_loss
@@ -62,6 +63,7 @@ __all__ = [
     "debiased_loss",
     "hard_negative_loss",
     "info_nce_loss",
+    "logsumexp",
     "margin_triplet_loss",
     "nt_logistic_loss",
     "nt_xent_loss",

@@ -1,7 +1,7 @@
 """From the arguments of a public function to a checked `Call`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -34,10 +34,13 @@ def checked_call(
     guide: Guide = None,
     pool_negatives: bool = False,
     with_views: bool = False,
+    as_given: Mapping[str, Any] | None = None,
 ) -> Call:
-    """Check the `inputs` that have `names`, the loss's own `options` and the `common` keywords."""
-    agreed, group = None, common.get("process_group")
-    across_ranks = common.get("gather_distributed") is True and distributed.spans_ranks(group)
+    """Check the `inputs` that have `names`, the loss's own `options` and the `common` keywords.
+
+    A function that made its `inputs` out of other arguments passes those `as_given`, so that the call can be repeated.
+    """
+    agreed, group, across_ranks = None, common.get("process_group"), _spans_ranks(common)
     if across_ranks and common.get("even_batches") is not True:
 
         def check_and_describe() -> agreement.Description:
@@ -46,7 +49,7 @@ def checked_call(
             checks.tensors(named, given, with_views)
             checks.weight_values(named, given)
             compared = {name: chosen[name] for name in ("reduction", "backend", "precision")}
-            compared |= _checked_options(options, given) | {"pair_weight": trace(pair_weight, guide is not None)}
+            compared |= _checked_options(options, given) | {"pair_weight": trace(pair_weight, given)}
             return agreement.describe(loss, named, given, compared)
 
         agreed = agreement.agree(check_and_describe, names, inputs, group)
@@ -70,12 +73,29 @@ def checked_call(
     if given.ids is not None or given.weights is not None:
         checks.weight_values(named, given)
         given = _split_samples_from_negatives(given, kind.dtype, agreed)
-    call = Call(given, _checked_options(options, given), trace(pair_weight, guide is not None), kind)
+    call = Call(given, _checked_options(options, given), trace(pair_weight, given), kind)
     if observers:
-        arguments = {name: x for name, x in zip(names, inputs, strict=True) if x is not None} | options | dict(common)
-        weighing = {} if pair_weight is None else {"pair_weight": pair_weight, "guide": guide}
-        observers[-1].note_call(loss, arguments | weighing, kind)
+        tensors = as_given or dict(zip(names, inputs, strict=True))
+        arguments = {**tensors, "guide": tensors.get("guide", guide), "pair_weight": pair_weight}
+        observers[-1].note_call(
+            loss, {n: x for n, x in arguments.items() if x is not None} | options | dict(common), kind
+        )
     return call
+
+
+def refuse(error: Exception, first: Any, common: Mapping[str, Any]) -> NoReturn:
+    """Raise an error that was found before `checked_call`, here and on the ranks that are waiting in it."""
+
+    def check() -> NoReturn:
+        raise error
+
+    if _spans_ranks(common) and common.get("even_batches") is not True:
+        agreement.agree(check, None, Inputs(first), common.get("process_group"))
+    raise error
+
+
+def _spans_ranks(common: Mapping[str, Any]) -> bool:
+    return common.get("gather_distributed") is True and distributed.spans_ranks(common.get("process_group"))
 
 
 def _key(names: Names, inputs: Inputs, common: Mapping[str, Any]) -> Any:
@@ -99,8 +119,9 @@ def _kind(names: Names, inputs: Inputs, chosen: Mapping[str, Any], spread: Sprea
     double, all_half = any(x.dtype == torch.float64 for x in embeddings), all(x.element_size() == 2 for x in embeddings)
     dtype, eager = torch.float64 if double else torch.float32, not torch.compiler.is_compiling()
     settled = eager and spread.samples is None
+    too_wide = any(bool(x.shape[-1] > backends.KERNELS_WIDTH) for x in embeddings)
     return Kind(
-        backend=backends.resolve_backend(chosen["backend"], inputs.first.device, double),
+        backend=backends.resolve_backend(chosen["backend"], inputs.first.device, double, too_wide),
         precision="fast" if all_half and chosen["precision"] == "auto" else chosen["precision"],
         reduction=chosen["reduction"],
         dtype=dtype,
@@ -132,10 +153,7 @@ def _with_guide(names: Names, inputs: Inputs, guide: Guide, pair_weight: PairWei
         return names, inputs
     if pair_weight is None:
         raise ValueError("guide is read only by a weight function, but pair_weight is None")
-    guided = names.main()[: 2 if inputs.negatives is None else 3]
-    if not isinstance(guide, tuple | list) or len(guide) != len(guided):
-        got = f"{len(guide)} of them" if isinstance(guide, tuple | list) else f"a {type(guide).__name__}"
-        raise TypeError(f"guide must be a tuple with embeddings for each of ({', '.join(guided)}), got {got}")
+    checks.guide(guide, names.main()[: 2 if inputs.negatives is None else 3])
     guide_names = [f"guide[{n}]" for n in range(len(guide))]
     return names.with_embeddings(names.main(), [*guide_names, None]), inputs.with_embeddings(
         inputs.main(), [*guide, None]

@@ -15,7 +15,9 @@ from wcl_kernels.tiled import plan as tiled
 
 OLDEST_CAPABILITY = (8, 0)
 OLDEST_TRITON = "3.6"
+KERNELS_WIDTH = 4096  # the first and the last kernel hold whole rows in registers
 
+_TOO_WIDE = f"the kernels take embeddings up to {KERNELS_WIDTH} wide"
 _served_gpus: set[torch.device] = set()  # known to run the kernels, and not asked again
 
 
@@ -52,22 +54,24 @@ def _triton_obstacle(device: torch.device) -> str:
 
 
 @functools.cache
-def _automatic_backend(device: torch.device) -> str:
+def _automatic_backend(device: torch.device, too_wide: bool) -> str:
     if device.type != "cuda":
         return "torch"
-    obstacle = _triton_obstacle(device)
+    obstacle = _TOO_WIDE if too_wide else _triton_obstacle(device)
     if obstacle:
         warnings.warn(f"wcl_fast is using its slower torch back end: {obstacle}", stacklevel=2)
     return "torch" if obstacle else "triton"
 
 
 @constant_when_compiled
-def resolve_backend(backend: str, device: torch.device, double: bool) -> str:
+def resolve_backend(backend: str, device: torch.device, double: bool, too_wide: bool = False) -> str:
     if backend == "auto":
-        return "torch" if double else _automatic_backend(device)
+        return "torch" if double else _automatic_backend(device, too_wide)
     if backend == "triton":
         if double:
             raise TypeError("backend='triton' takes float16, bfloat16 or float32, got float64; use backend='torch'")
+        if too_wide:
+            raise ValueError(f"backend='triton' cannot run: {_TOO_WIDE}; use backend='auto' or 'torch'")
         if device not in _served_gpus and (obstacle := _triton_obstacle(device)):
             raise ValueError(f"backend='triton' cannot run: {obstacle}; use backend='auto' or 'torch'")
         if device.type == "cuda":
@@ -90,6 +94,7 @@ def shapes_of(inputs: Inputs, spread: Spread) -> Shapes:
         sharded=spread.samples is not None,
         width=inputs.first.shape[1],
         guide_width=0 if inputs.guide_first is None else inputs.guide_first.shape[1],
+        values=0 if inputs.values is None else inputs.values.shape[1],
     )
 
 

@@ -94,7 +94,7 @@ class Call(NamedTuple):
 
         def ready(first: Any, second: Any, negatives: Any) -> list[Any]:
             if negatives is not None:  # shared ones belong to no sample, so no mask applies
-                negatives = negatives.to(self.kind.dtype) if negatives.dim() == 2 else self.widened(negatives)
+                negatives = negatives.to(self.kind.dtype) if negatives.dim() == 2 else self.own_negatives(negatives)
             return [*[x if x is None else self.widened(x) for x in (first, second)], negatives]
 
         guides = [x if x is None else x.detach() for x in self.inputs.guides()]
@@ -131,6 +131,15 @@ class Call(NamedTuple):
         """An embedding of this rank's samples in the dtype of the result, with zeros in place of its masked rows."""
         mask, x = self.inputs.mask, x.to(self.kind.dtype)
         return x if mask is None else x.where(mask.view(-1, *[1] * (x.dim() - 1)), 0)
+
+    def own_negatives(self, x: Tensor) -> Tensor:
+        """The same for [B, K, D] negatives, which have a mask of their own too."""
+        real = self.inputs.negative_mask
+        return self.widened(x if real is None else x.where(real[:, :, None], 0))
+
+    def nan_unless_finite(self, result: Tensor, negatives: Tensor) -> Tensor:
+        """A negative that every anchor leaves out is still multiplied in the backward pass, so its NaN must show."""
+        return result + result.new_zeros(()).where(negatives.isfinite().all(), math.nan)
 
     def masked(self, losses: Tensor) -> Tensor:
         return losses if self.inputs.mask is None else losses.where(self.inputs.mask, 0)

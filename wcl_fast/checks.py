@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wcl_kernels.problem import BySide, Inputs, Scalar
 
-MAX_WIDTH = 4096
+MAX_WIDTH = 2**20
 MAX_ROWS = 2**23  # the indices and counts of twice as many anchors travel through the sweeps as float32
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Names = Any  # `Inputs` with, in the place of each tensor, what the loss's users call it
@@ -130,7 +130,7 @@ def option(name: str, value: Any) -> Any:
     return OPTIONS[name](name, value)
 
 
-def _tensor(name: str, x: Any, first_name: str, first: Tensor) -> None:
+def tensor(name: str, x: Any, first_name: str, first: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
     if x.layout != torch.strided:
@@ -139,7 +139,8 @@ def _tensor(name: str, x: Any, first_name: str, first: Tensor) -> None:
         raise ValueError(f"{name} must be on the device of {first_name}, {first.device}, got {x.device}")
 
 
-def _embedding(name: str, x: Tensor, shapes: str) -> None:
+def embedding(name: str, x: Tensor, shapes: str = "") -> None:
+    """`shapes` names the dimensions of its 3-D form, if it has one."""
     if x.dtype not in FLOAT_DTYPES:
         hint = ". For embeddings with labels, use supcon_loss, or pass the labels as ids" if x.dim() == 1 else ""
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}{hint}")
@@ -161,8 +162,8 @@ def _one_encoder(names: BySide, sides: BySide, batch_name: str, batch: Tensor, w
     views = "(batch, views, width)" if with_views else ""
     for name, x, by_sample in zip(names, sides, BySide(True, True, False), strict=True):
         if name is not None:
-            _tensor(name, x, batch_name, batch)
-            _embedding(name, x, views if by_sample else "(batch, negatives, width)")
+            tensor(name, x, batch_name, batch)
+            embedding(name, x, views if by_sample else "(batch, negatives, width)")
             if x.shape[0] != batch.shape[0] and (by_sample or x.dim() == 3):
                 raise _mismatch("number of rows", batch_name, batch, name, x)
             if x.shape[-1] != sides.first.shape[-1]:
@@ -180,6 +181,41 @@ def tensors(names: Names, inputs: Inputs, with_views: bool = False) -> None:
     _keywords(names, inputs)
 
 
+def guide(given: Any, guided: Sequence[str]) -> None:
+    if not isinstance(given, tuple | list) or len(given) != len(guided):
+        got = f"{len(given)} of them" if isinstance(given, tuple | list) else f"a {type(given).__name__}"
+        raise TypeError(f"guide must be a tuple with embeddings for each of ({', '.join(guided)}), got {got}")
+
+
+def entries(name: str, x: Any, kind: str, first_name: str, first: Tensor) -> None:
+    """Check all but the shape of a tensor whose entries are of the `kind` "bool", "integer", "index" or "real"."""
+    tensor(name, x, first_name, first)
+    is_bool, is_whole = x.dtype == torch.bool, not (x.is_floating_point() or x.is_complex())
+    fits, allowed = {
+        "bool": (is_bool, "dtype torch.bool"),
+        "integer": (is_whole, "an integer dtype"),
+        "index": (is_whole and not is_bool, "an integer dtype"),
+        "real": (not (is_bool or x.is_complex()), "a floating-point or integer dtype"),
+    }[kind]
+    if not fits:
+        raise TypeError(f"{name} must have {allowed}, got {x.dtype}")
+
+
+def indices(name: str, index: Tensor, rows_name: str, rows: int) -> None:
+    if len(index) and not rows:
+        raise ValueError(f"{name} must index {rows_name}, which has no rows")
+    if _is_readable(index):
+        _refuse_first(
+            name, index, (index.long() < 0) | (index.long() >= rows), f"from 0 to {rows - 1}, to index {rows_name}"
+        )
+
+
+def _refuse_first(name: str, x: Tensor, bad: Tensor, allowed: str) -> None:
+    if bad.any():
+        at = int(bad.nonzero()[0])
+        raise ValueError(f"{name} must be {allowed}, got {x[at].item()} at index {at}")
+
+
 def _per_sample(name: str, x: Tensor, lengths: Sequence[int]) -> None:
     if x.dim() != 1 or not any(x.shape[0] == length for length in lengths):
         allowed = f"({lengths[0]},), one per sample" + "".join(f", or ({n},) with the negatives" for n in lengths[1:])
@@ -192,31 +228,31 @@ def _keywords(names: Names, inputs: Inputs) -> None:
     batch = inputs.first.shape[0]
     lengths = [batch] if negatives is None or negatives.dim() == 3 else [batch, batch + negatives.shape[0]]
     if mask is not None:
-        _tensor(names.mask, mask, names.first, inputs.first)
-        if mask.dtype != torch.bool:
-            raise TypeError(f"{names.mask} must have dtype torch.bool, got {mask.dtype}")
+        entries(names.mask, mask, "bool", names.first, inputs.first)
         _per_sample(names.mask, mask, [batch])
     if ids is not None:
-        _tensor(names.ids, ids, names.first, inputs.first)
-        if ids.is_floating_point() or ids.is_complex():
-            raise TypeError(f"{names.ids} must have an integer dtype, got {ids.dtype}")
+        entries(names.ids, ids, "integer", names.first, inputs.first)
         _per_sample(names.ids, ids, lengths)
     if weights is not None:
-        _tensor(names.weights, weights, names.first, inputs.first)
-        if weights.dtype == torch.bool or weights.is_complex():
-            raise TypeError(f"{names.weights} must have a floating-point or integer dtype, got {weights.dtype}")
+        entries(names.weights, weights, "real", names.first, inputs.first)
         _per_sample(names.weights, weights, lengths)
+    if (real := inputs.negative_mask) is not None:
+        entries(names.negative_mask, real, "bool", names.first, inputs.first)
+        if negatives is None or negatives.dim() != 3:
+            got = None if negatives is None else f"shape {tuple(negatives.shape)}"
+            raise ValueError(f"{names.negative_mask} needs 3-D {names.negatives} (batch, negatives, width), got {got}")
+        if real.shape != negatives.shape[:2]:
+            allowed = f"{tuple(negatives.shape[:2])}, one per negative"
+            raise ValueError(f"{names.negative_mask} must have shape {allowed}, got {tuple(real.shape)}")
 
 
-def weight_values(names: Names, inputs: Inputs) -> None:
+def weight_values(names: Names, inputs: Inputs, may_be_zero: bool = True) -> None:
     weights, mask = inputs.weights, inputs.mask
     if weights is not None and _is_readable(weights):
-        bad = ~((weights >= 0) & weights.isfinite())
+        bad = ~((weights >= 0 if may_be_zero else weights > 0) & weights.isfinite())
         if mask is not None:
             bad[: len(mask)] &= mask
-        if bad.any():
-            at = int(bad.nonzero()[0])
-            raise ValueError(f"{names.weights} must be finite and at least 0, got {weights[at].item()} at index {at}")
+        _refuse_first(names.weights, weights, bad, f"finite and {'at least' if may_be_zero else 'greater than'} 0")
 
 
 def row_count(name: Any, rows: int, least: int = 1) -> None:

@@ -111,7 +111,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     anchors = layout.views * layout.directions * trained.first.shape[0]
     outputs = [
         empty(anchors) if request.reduction == "none" else empty(),
-        empty(problem.stats_rows(LOSSES[request.loss]).end, sum(height for height in heights if height is not None)),
+        empty(problem.stats_rows(request, shapes).end, sum(height for height in heights if height is not None)),
         empty(chosen.scalars_size(request)),
     ]
     if chosen.is_early(request, shapes, problem.regime_of(request, shapes, numbers)):

@@ -5,11 +5,12 @@ no source text, and is repeated in every call of a loss, so a number that has ch
 """
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from wcl_fast import checks
 from wcl_kernels.expression import LEAF, Step, WeightInputs
+from wcl_kernels.problem import Inputs
 
 MOST_STEPS = 200
 
@@ -22,8 +23,17 @@ class Weight(NamedTuple):
 NO_WEIGHT = Weight((), ())
 
 
+class Readable(NamedTuple):
+    """What a call gives its weight function besides the cosine."""
+
+    positive: bool
+    guide: bool
+    values: int
+
+
 class _Tape:
-    def __init__(self) -> None:
+    def __init__(self, values: int) -> None:
+        self.first_constant = len(WeightInputs._fields) + values  # among the leaves
         self.steps: list[Step] = []
         self.constants: list[float] = []
 
@@ -41,7 +51,7 @@ class _Tape:
                 f"it uses a {type(value).__name__}, where only the pair's fields and plain numbers can be used"
             )
         self.constants.append(float(value))
-        return self.add(LEAF, (len(WeightInputs._fields) + len(self.constants) - 1,))
+        return self.add(LEAF, (self.first_constant + len(self.constants) - 1,))
 
     def as_number(self, value: Any) -> "Symbol":
         found = self.symbol(value)
@@ -127,25 +137,45 @@ class Symbol:
         raise TypeError("it passes a value of the pair to a function for plain numbers; use those of wcl_fast.op")
 
 
+class _SymbolicValues:
+    def __init__(self, tape: _Tape, count: int) -> None:
+        self._tape, self._count = tape, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, n: int) -> Symbol:
+        if not -self._count <= n < self._count:
+            raise IndexError(f"it reads pair.values[{n}], but the call was given {self._count} values")
+        return self._tape.add(LEAF, (len(WeightInputs._fields) + n % self._count,))
+
+    def __iter__(self) -> Iterator[Symbol]:
+        return iter([self[n] for n in range(self._count)])
+
+
 class _SymbolicPair:
-    def __init__(self, tape: _Tape, guided: bool) -> None:
-        self._tape, self._guided = tape, guided
+    def __init__(self, tape: _Tape, readable: Readable) -> None:
+        self._tape, self._readable = tape, readable
+        self.values = _SymbolicValues(tape, readable.values)
 
     def __getattr__(self, name: str) -> Symbol:
         if name not in WeightInputs._fields:
-            raise AttributeError(f"a pair has no {name!r}, only {', '.join(WeightInputs._fields)}")
-        if name.startswith("guide") and not self._guided:
+            raise AttributeError(f"a pair has no {name!r}, only {', '.join(WeightInputs._fields)} and values")
+        if name.startswith("guide") and not self._readable.guide:
             raise AttributeError(f"it reads pair.{name}, but the loss was given no guide")
+        if name.endswith("positive") and not self._readable.positive:
+            raise AttributeError(f"it reads pair.{name}, but the call was given no positive")
         return self._tape.add(LEAF, (WeightInputs._fields.index(name),))
 
 
-def trace(function: Callable[[Any], Any] | None, guided: bool) -> Weight:
+def trace(function: Callable[[Any], Any] | None, inputs: Inputs) -> Weight:
     if function is None:
         return NO_WEIGHT
     checks.option("pair_weight", function)
-    tape = _Tape()
+    values = 0 if inputs.values is None else inputs.values.shape[1]
+    tape, readable = _Tape(values), Readable(inputs.second is not None, inputs.guide_first is not None, values)
     try:
-        result = function(_SymbolicPair(tape, guided))
+        result = function(_SymbolicPair(tape, readable))
         if result is None:
             raise TypeError("it returns nothing")
         last = tape.as_number(result)
@@ -155,5 +185,5 @@ def trace(function: Callable[[Any], Any] | None, guided: bool) -> Weight:
         raise TypeError(f"pair_weight={name} cannot be compiled: {error}. {hint}") from error
     steps = tuple(tape.steps[: last.index + 1])
     # A plan is found by the steps alone, so they must settle how many constants there are.
-    constants = [step for step in steps if step.operation == LEAF and step.operands[0] >= len(WeightInputs._fields)]
+    constants = [step for step in steps if step.operation == LEAF and step.operands[0] >= tape.first_constant]
     return Weight(steps, tuple(tape.constants[: len(constants)]))

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_kernels.expression import LEAST_WEIGHT, WeightInputs
-from wcl_kernels.problem import Scalar
+from wcl_kernels.expression import LEAST_WEIGHT
+from wcl_kernels.problem import BySide, Scalar
+from wcl_kernels.weight_stats import fingerprints
 
 Batch = Any  # `wcl_kernels.problem.Inputs`, with the fields that the loss has
 PairWeight = Callable[[Any], Any] | None
@@ -33,6 +34,16 @@ class Pairs(NamedTuple):
 
     def negatives(self) -> Tensor:
         return self.sum((~self.excluded).to(self.cos.dtype))
+
+
+class Pair(NamedTuple):
+    """What a weight function reads."""
+
+    cos: Tensor
+    positive: Tensor
+    guide_cos: Tensor | None
+    guide_positive: Tensor | None
+    values: tuple[Tensor, ...]
 
 
 def _normalize(x: Tensor) -> Tensor:
@@ -92,6 +103,8 @@ def _towers(
             if batch.negative_ids is None
             else ids[:, None] == batch.negative_ids
         )
+        if batch.negative_mask is not None:
+            same = ~batch.negative_mask
         cos, excluded = torch.cat([cos, more], 1), torch.cat([excluded, same], 1)
         if copies is not None:
             extra = (
@@ -101,11 +114,38 @@ def _towers(
     return _pairs(cos, (query * key).sum(1, keepdim=True), excluded, copies)
 
 
+def _rectangle(batch: Batch, rows: BySide, normalize: bool) -> Pairs:
+    """The candidates are the extra negatives alone. An anchor without a positive stands in for it."""
+    anchors, positives, candidates = [_normalize(x) if normalize and x is not None else x for x in rows]
+    cos = anchors @ candidates.T
+    same = (
+        torch.zeros_like(cos, dtype=torch.bool)
+        if batch.negative_ids is None
+        else batch.ids[:, None] == batch.negative_ids
+    )
+    copies = None if batch.negative_weights is None else _checked(batch.negative_weights)
+    return _pairs(cos, (anchors * (anchors if positives is None else positives)).sum(1, keepdim=True), same, copies)
+
+
+def _tied(pairs: Pairs, rows: BySide, candidates: str) -> Tensor:
+    """The cosines, with the positive's own for its copies. The `candidates` are "views", "keys" or "negatives"."""
+    if rows.second is None:
+        return pairs.cos
+    positives = fingerprints(torch.cat([rows.second, rows.first]) if candidates == "views" else rows.second)
+    blocks = {"views": [positives.roll(len(rows.first))], "keys": [positives], "negatives": []}[candidates]
+    blocks += [] if rows.negatives is None else [fingerprints(rows.negatives)]
+    return pairs.positive.where(torch.cat([positives[:, None] == block for block in blocks], 1), pairs.cos)
+
+
 @torch.no_grad()
-def _own_weights(function: PairWeight, pairs: Pairs, guide: Pairs | None, mask: Tensor | None) -> Tensor | float:
+def _own_weights(
+    function: PairWeight, batch: Batch, pairs: Pairs, guide: Pairs | None, candidates: str
+) -> Tensor | float:
     if function is None:
         return 1.0
-    pair = WeightInputs(pairs.cos, pairs.positive, guide and guide.cos, guide and guide.positive)
+    cos, guide_cos = _tied(pairs, batch.main(), candidates), guide and _tied(guide, batch.guides(), candidates)
+    values, mask = () if batch.values is None else batch.values[:, :, None].unbind(1), batch.mask
+    pair = Pair(cos, pairs.positive, guide_cos, guide and guide.positive, values)
     weights = torch.zeros_like(pairs.cos) + function(pair)
     weights = torch.where(weights >= 0, weights * (weights >= LEAST_WEIGHT), math.nan).masked_fill(pairs.excluded, 0)
     if mask is not None:
@@ -134,7 +174,7 @@ def debiased(batch: Batch, t: Scalar, tau_plus: float | None, weight: float, pai
     """NT-Xent, if there is no τ⁺."""
     pairs = _two_views(batch, batch.first, batch.second)
     guide = None if batch.guide_first is None else _two_views(batch, batch.guide_first, batch.guide_second)
-    return _softmax_loss(pairs, t, weight * _own_weights(pair_weight, pairs, guide, batch.mask), tau_plus)
+    return _softmax_loss(pairs, t, weight * _own_weights(pair_weight, batch, pairs, guide, "views"), tau_plus)
 
 
 def _relative_scores(logits: Tensor, pairs: Pairs) -> Tensor:
@@ -199,7 +239,18 @@ def info_nce(batch: Batch, t: Scalar, normalize: bool, in_batch: bool, pair_weig
     pairs, guide = _towers(batch, batch.first, batch.second, batch.negatives, normalize, in_batch), None
     if batch.guide_first is not None:
         guide = _towers(batch, batch.guide_first, batch.guide_second, batch.guide_negatives, True, in_batch)
-    return _softmax_loss(pairs, t, _own_weights(pair_weight, pairs, guide, batch.mask))
+    return _softmax_loss(pairs, t, _own_weights(pair_weight, batch, pairs, guide, "keys"))
+
+
+def logsumexp(batch: Batch, t: Scalar, normalize: bool, pair_weight: PairWeight) -> Tensor:
+    pairs = _rectangle(batch, batch.main(), normalize)
+    guide = None if batch.guide_first is None else _rectangle(batch, batch.guides(), True)
+    weights = ~pairs.excluded * torch.ones_like(pairs.cos) * _own_weights(pair_weight, batch, pairs, guide, "negatives")
+    weights = weights if pairs.copies is None else weights * pairs.copies
+    empty = (weights == 0).all(1, keepdim=True)
+    logits = (pairs.cos / t + weights.log()).masked_fill(weights == 0, -math.inf).masked_fill(empty, 0)
+    sums = logits.logsumexp(1, keepdim=True).masked_fill(empty, -math.inf)
+    return (sums + _nan_unless_finite(pairs.positive / t)).squeeze(1)
 
 
 def _positives(batch: Batch, same_id: str) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from wcl_kernels.maths import DLOGIT_RANGE, LEAST_CEILING, Pass, Value
 from wcl_kernels.problem import BySide, Derivatives, Inputs, Numbers, PerInput, Problem, Regime, Request, Shapes
+from wcl_kernels.weight_stats import store_weight_stats
 
 NO_GRAD_ACCS = BySide(None, None, None)
 Ranges = Callable[[str], AbstractContextManager[Any]]  # names a stretch of work for a profiler
@@ -103,6 +104,8 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, named: Ranges) -> tupl
     with plan.running():
         with named("prepare"):
             work = plan.prepare(inputs, numbers)
+            if plan.problem.request.steps:
+                store_weight_stats(plan.problem, inputs, work.stats)
         for group in plan.groups(work):
             for sweep_pass in loss.passes:
                 with named(f"forward {sweep_pass.name}"):

@@ -30,13 +30,28 @@ class Step(NamedTuple):
     operands: tuple[int, ...]
 
 
-LEAF = "leaf"  # a step that reads one of the `WeightInputs`, or of the constants that follow them
+class Ties(NamedTuple):
+    """Under which encoders a weight function could tell a copy of the positive from a row that is very near it."""
+
+    main: bool
+    guide: bool
+
+
+LEAF = "leaf"  # a step that reads one of the `WeightInputs`, or of the anchor's values and the constants after them
 # A smaller weight counts as 0. Sums are kept in units of the largest e that counts, and would otherwise underflow.
 LEAST_WEIGHT = 1e-30
 
 
-def evaluate(steps: Sequence[Step], inputs: WeightInputs, constants: Sequence[Value]) -> Value:
-    leaves = (*inputs, *constants)
+def ties_of(steps: Sequence[Step]) -> Ties:
+    """A function that compares nothing has no jumps, so rounding cannot decide anything in it."""
+    leaves = {step.operands[0] for step in steps if step.operation == LEAF}
+    reads = WeightInputs(*[n in leaves for n in range(len(WeightInputs._fields))])
+    compares = any(step.operation in ("less", "at_most", "equal") for step in steps)
+    return Ties(compares and reads.cos and reads.positive, compares and reads.guide_cos and reads.guide_positive)
+
+
+def evaluate(steps: Sequence[Step], inputs: WeightInputs, values: Sequence[Value], constants: Sequence[Value]) -> Value:
+    leaves = (*inputs, *values, *constants)
     results: list[Value] = []
     for operation, operands in steps:
         if operation == LEAF:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_kernels.expression import Step
-from wcl_kernels.maths import LOSSES, PairLoss, Pass, Record, RowMax, Value
+from wcl_kernels.expression import Step, ties_of
+from wcl_kernels.maths import LOSSES, Pass, Record, RowMax, Value
 
 Scalar = float | Tensor
 
@@ -26,6 +26,11 @@ class Layout(NamedTuple):
     symmetric: bool = False  # the candidates are the anchors themselves
     directions: int = 1  # 2 if the candidates are anchors too, against the first input
     in_batch: bool = True  # False if only the extra negatives are candidates
+    paired: bool = True  # False if the anchors have no positives, and there is no second input
+
+    @property
+    def has_second_side(self) -> bool:
+        return self.paired and not self.symmetric
 
 
 TWO_VIEWS = Layout(views=2, symmetric=True)
@@ -77,6 +82,8 @@ class Inputs(NamedTuple):
     weights: Tensor | None = None
     negative_ids: Tensor | None = None
     negative_weights: Tensor | None = None
+    negative_mask: Tensor | None = None  # of each sample's own negatives, which never reach a back end
+    values: Tensor | None = None  # [samples, n], for the weight function
 
     def main(self) -> "BySide":
         return BySide(self.first, self.second, self.negatives)
@@ -116,6 +123,7 @@ class Shapes(NamedTuple):
     sharded: bool
     width: int
     guide_width: int  # 0 without a guide
+    values: int  # for each anchor
 
     @property
     def float_dtype(self) -> torch.dtype:
@@ -152,6 +160,15 @@ class RowInfo(NamedTuple):
     live: Value  # 0 for a masked row, and otherwise 1
 
 
+class Fingerprints(NamedTuple):
+    """Equal for rows with the same numbers: see `weight_stats`."""
+
+    own: Value
+    positive: Value  # of the row's positive
+    guide_own: Value
+    guide_positive: Value
+
+
 class Derivatives(NamedTuple):
     """The stats that the last step leaves besides the slopes. Like them, they scale with the upstream gradient."""
 
@@ -164,6 +181,8 @@ class Derivatives(NamedTuple):
 class StatsRows(NamedTuple):
     """The row at which each record starts in the matrix of stats, after `RowInfo` at row 0."""
 
+    fingerprints: int
+    values: int
     row_max: int
     norms: int
     derivatives: int
@@ -171,12 +190,14 @@ class StatsRows(NamedTuple):
     end: int
 
 
-def stats_rows(loss: PairLoss) -> StatsRows:
-    row_max = len(RowInfo._fields)
+def stats_rows(request: Request, shapes: Shapes) -> StatsRows:
+    loss, fingerprints = LOSSES[request.loss], len(RowInfo._fields)
+    values = fingerprints + (len(Fingerprints._fields) if any(ties_of(request.steps)) else 0)
+    row_max = values + shapes.values
     norms = row_max + len(RowMax._fields)
     derivatives = norms + len(loss.norms_type._fields)
     slopes = derivatives + len(Derivatives._fields)
-    return StatsRows(row_max, norms, derivatives, slopes, slopes + len(loss.slopes._fields))
+    return StatsRows(fingerprints, values, row_max, norms, derivatives, slopes, slopes + len(loss.slopes._fields))
 
 
 class BySide(NamedTuple):
@@ -204,7 +225,7 @@ def padded(size: int, multiple: int) -> int:
 
 
 def side_sizes(layout: Layout, batch: int, negatives: int | None) -> BySide:
-    return BySide(layout.views * batch, None if layout.symmetric else batch, negatives)
+    return BySide(layout.views * batch, batch if layout.has_second_side else None, negatives)
 
 
 class Side(NamedTuple):
@@ -244,7 +265,7 @@ class Problem:
             )
         if self.loss.first_pass and self.layout.directions == 2:
             raise ValueError(f"the loss {request.loss} has two passes, so only one tower can hold its anchors")
-        self.stats_rows = stats_rows(self.loss)
+        self.stats_rows, self.ties = stats_rows(request, shapes), ties_of(request.steps)
         has_ids = shapes.dtypes.ids is not None
         self.has_copies = shapes.dtypes.mask is not None or shapes.dtypes.weights is not None
         self.uneven = self.has_copies or (has_ids and not self.loss.by_id)  # anchors differ in N
@@ -259,7 +280,7 @@ class Problem:
 
         layout, needs_grad = self.layout, sides_needing_grad(self.layout, request.wanted, shapes.negatives is not None)
         first, second, negatives = add_side("first", shapes.samples, layout.views, True, needs_grad.first), None, None
-        if not layout.symmetric:
+        if layout.has_second_side:
             second = add_side("second", shapes.samples, 1, layout.directions == 2, needs_grad.second)
         if shapes.negatives is not None:
             negatives = add_side("negatives", shapes.negatives, 1, False, needs_grad.negatives)

@@ -1,24 +1,21 @@
 """Losses between two towers, whose rows match one to one."""
 
-import math
-from typing import Any, NamedTuple, Unpack
+from typing import Unpack
 
-import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.arguments import Guide, checked_call
-from wcl_fast.call import Call, Logits
+from wcl_fast.arguments import Guide, checked_call, refuse
+from wcl_fast.call import Logits
 from wcl_fast.checks import input_names
-from wcl_fast.distributed import Spread
+from wcl_fast.losses import log_q
+from wcl_fast.losses.own_negatives import with_own_negatives
 from wcl_fast.options import Common
 from wcl_fast.reference import PairWeight
-from wcl_kernels import expression, op
-from wcl_kernels.lengths import unit_rows
 from wcl_kernels.losses import labelled, logistic, softmax
 from wcl_kernels.problem import BOTH_TOWERS, TOWERS, Inputs, Layout, Scalar
 
-RETRIEVAL = input_names(first="query", second="key", negatives="negatives")
+RETRIEVAL = input_names(first="query", second="key", negatives="negatives", negative_mask="negative_mask")
 IMAGE_AND_TEXT = input_names(first="image", second="text")
 
 
@@ -36,6 +33,8 @@ def info_nce_loss(
     mask: Tensor | None = None,
     ids: Tensor | None = None,
     candidate_weight: Tensor | None = None,
+    sampling_probability: Tensor | None = None,
+    negative_mask: Tensor | None = None,
     **common: Unpack[Common],
 ) -> Tensor:
     """InfoNCE (van den Oord et al. 2018): the cross-entropy of each query's own key among the keys and `negatives`.
@@ -52,6 +51,9 @@ def info_nce_loss(
         guide: Another encoder's embeddings of `(query, key)`, or of `(query, key, negatives)`, for `pair_weight`.
         mask: [B]: see `wcl_fast`.
         ids, candidate_weight: [B], or [B + K] to go on over [K, D] negatives: see `wcl_fast`.
+        sampling_probability: [B] or [B + K] likewise. The log-Q correction subtracts its logarithm from the logit
+            of each key or negative, the positive's too. Negatives that it does not cover keep their logits.
+        negative_mask: [B, K] booleans for [B, K, D] negatives. A False one is left out, whatever it holds.
         **common: `reduction`, `backend` and the other keywords listed in `wcl_fast`.
 
     Returns:
@@ -62,7 +64,15 @@ def info_nce_loss(
         >>> wcl_fast.info_nce_loss(query, query, queue, temperature=1.0, in_batch=False)  # log(1 + 1/e + 1/e²)
         tensor(0.4076)
     """
-    inputs = Inputs(query, key, negatives, mask=mask, ids=ids, weights=candidate_weight)
+    inputs = Inputs(query, key, negatives, mask=mask, ids=ids, weights=candidate_weight, negative_mask=negative_mask)
+    as_given = None
+    if sampling_probability is not None:
+        as_given = {**dict(zip(RETRIEVAL, inputs, strict=True)), "sampling_probability": sampling_probability}
+        try:
+            log_q.check(RETRIEVAL, inputs, sampling_probability)
+        except (TypeError, ValueError) as error:
+            refuse(error, query, common)
+        inputs = inputs._replace(weights=log_q.weights(inputs, sampling_probability))
     options = {"temperature": temperature, "gather_negatives": gather_negatives, "in_batch": in_batch}
     options["normalize"] = normalize
     call = checked_call(
@@ -74,65 +84,29 @@ def info_nce_loss(
         pair_weight=pair_weight,
         guide=guide,
         pool_negatives=gather_negatives,
+        as_given=as_given,
     )
     logits = Logits(call.options["temperature"], normalize=normalize)
     if negatives is None and not in_batch:
         raise ValueError("in_batch=False leaves only `negatives` as negatives, but negatives is None")
-    if call.backend == "reference":
-        loss = call.reduce(
-            call.dense(reference.info_nce, call.number(call.options["temperature"]), normalize, in_batch, pair_weight)
+
+    def reduced(losses: Tensor) -> Tensor:
+        return call.reduce(
+            losses if sampling_probability is None else log_q.corrected(call, losses, sampling_probability)
         )
+
+    if call.backend == "reference":
+        t = call.number(call.options["temperature"])
+        loss = reduced(call.dense(reference.info_nce, t, normalize, in_batch, pair_weight))
     elif negatives is not None and negatives.dim() == 3:
-        loss = call.reduce(_with_own_negatives(call, logits, in_batch))
+        loss = reduced(with_own_negatives(call, logits, in_batch))
+    elif sampling_probability is not None:
+        loss = reduced(call.per_anchor(softmax.SOFTMAX, Layout(in_batch=in_batch), logits))
     else:
         loss = call.fused(softmax.SOFTMAX, Layout(in_batch=in_batch), logits)
-    if negatives is None or (pair_weight is None and ids is None and candidate_weight is None):
+    if negatives is None or (pair_weight is None and ids is None and inputs.weights is None):
         return loss
-    # A negative that every query leaves out is still multiplied in the backward pass, so its NaN must show here.
-    checked = negatives if negatives.dim() == 2 else call.widened(negatives)
-    return loss + loss.new_zeros(()).where(checked.isfinite().all(), math.nan)
-
-
-class _Cosines(NamedTuple):
-    negatives: Tensor  # [B, K]
-    positive: Tensor  # [B, 1]
-
-
-def _own_cosines(query: Tensor, key: Tensor, negatives: Tensor, normalize: bool) -> _Cosines:
-    if normalize:
-        query, key, negatives = unit_rows(query), unit_rows(key), unit_rows(negatives)
-    return _Cosines((query[:, None] * negatives).sum(2), (query * key).sum(1, keepdim=True))
-
-
-@torch.no_grad()
-def _own_log_weights(call: Call, cos: _Cosines) -> Tensor:
-    inputs: Any = call.inputs
-    pair = expression.WeightInputs(cos.negatives, cos.positive, None, None)
-    if inputs.guide_first is not None:
-        query, key = call.widened(inputs.guide_first), call.widened(inputs.guide_second)
-        guided = _own_cosines(query, key, call.widened(inputs.guide_negatives), normalize=True)
-        pair = expression.WeightInputs(cos.negatives, cos.positive, guided.negatives, guided.positive)
-    constants = [cos.positive.new_full((), value) for value in call.weight.constants]
-    live = torch.ones_like(cos.positive, dtype=torch.bool) if inputs.mask is None else inputs.mask[:, None]
-    weights = expression.usable_weights(expression.evaluate(call.weight.steps, pair, constants), live)
-    return weights.log().clamp_min(-1e30)
-
-
-def _with_own_negatives(call: Call, logits: Logits, in_batch: bool) -> Tensor:
-    """Those take no more work than reading them, so they join the loss over the keys in plain PyTorch."""
-    inputs: Any = call.inputs
-    # Both parts of the query's gradient, which nearly cancel, are added before it is rounded to the query's dtype.
-    query, key = call.widened(inputs.first), call.widened(inputs.second)
-    cos = _own_cosines(query, key, call.widened(inputs.negatives), logits.normalize)
-    log_ratios = (cos.negatives - cos.positive) / call.number(call.options["temperature"])
-    if call.weight.steps:
-        log_ratios = log_ratios + _own_log_weights(call, cos)
-
-    over_keys = torch.zeros_like(cos.positive.T).where(cos.positive.T.isfinite(), math.nan)
-    if in_batch:
-        keys_only = inputs._replace(first=query, second=key, negatives=None, guide_negatives=None)
-        over_keys = call.with_inputs(keys_only, Spread(call.samples, None)).per_anchor(softmax.SOFTMAX, TOWERS, logits)
-    return call.masked(over_keys + op.softplus(log_ratios.logsumexp(1) - over_keys))
+    return call.nan_unless_finite(loss, negatives if negatives.dim() == 2 else call.own_negatives(negatives))
 
 
 def clip_loss(

@@ -13,7 +13,7 @@ from wcl_fast.caching.state import Autocast
 from wcl_fast.call import Kind
 
 _NUMBERS = ("temperature", "logit_scale", "logit_bias", "beta")  # arguments that may be tensors of one element
-_PER_CANDIDATE = ("ids", "candidate_weight")  # they may go on over the extra negatives
+_PER_CANDIDATE = ("ids", "candidate_weight", "sampling_probability")  # they may go on over the extra negatives
 
 
 class Result(NamedTuple):
@@ -49,6 +49,10 @@ class LossCall:
     @property
     def first(self) -> Tensor:
         return next(iter(self.arguments.values()))
+
+    @property
+    def sums_only(self) -> bool:
+        return self.function.__name__ == "logsumexp"
 
     @property
     def temperature(self) -> float:
@@ -88,7 +92,9 @@ class LossCall:
         batch = len(self.first)
 
         def cut(name: str, x: Tensor) -> Tensor:
-            if name in _PER_CANDIDATE:
+            if name == "positive":  # any of the candidates that are left will do
+                return x[:count] % count
+            if name in _PER_CANDIDATE and not self.sums_only:
                 return torch.cat([x[:batch][:count], x[batch:][:count]])
             return x if name in _NUMBERS else x.detach()[:count].requires_grad_(x.requires_grad)
 
@@ -105,7 +111,8 @@ class LossCall:
 
     def _forward(self, **changes: Any) -> Tensor:
         with self.autocast.resumed():
-            return self.function(**self.arguments | changes)
+            value = self.function(**self.arguments | changes)
+        return value.masked_fill(value.isneginf(), 0) if self.sums_only else value  # so that empty sums compare
 
     def step(self) -> tuple[Tensor, dict[str, Tensor]]:
         """The call as it stands, and its backward pass if it has one."""
@@ -138,12 +145,12 @@ class LossCall:
 
 
 def _is_embedding(name: str, x: Tensor) -> bool:
-    return x.dim() > 1 and name not in _NUMBERS
+    return x.dim() > 1 and x.is_floating_point() and name not in _NUMBERS
 
 
 def _mapped(arguments: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
     def mapped(name: str, value: Any) -> Any:
-        if name == "guide" and value is not None:
+        if name in ("guide", "values") and value is not None:
             return [change(name, x) for x in value]
         return change(name, value) if isinstance(value, Tensor) else value
 

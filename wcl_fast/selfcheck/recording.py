@@ -60,7 +60,7 @@ class _Recorder:
         return new
 
     def note_call(self, loss: str, arguments: dict[str, Any], kind: Kind) -> None:
-        if loss.endswith("_loss"):  # and not `positive_rank` or `wcl_weights`
+        if loss not in ("positive_rank", "wcl_weights"):
             self.note_tensors(arguments.values())
             self.calls.append(LossCall.of(getattr(importlib.import_module("wcl_fast"), loss), arguments, kind))
 

@@ -19,19 +19,19 @@ from wcl_kernels.gpu.host.products import Block, blocks_of, buffer_shape
 from wcl_kernels.gpu.host.tiling import SWEEP_SIZES, Tiling, visited_columns
 from wcl_kernels.gpu.host.translate import Variant
 from wcl_kernels.gpu.host.variants import pairs_variant, sloped_terms
-from wcl_kernels.problem import BySide, RowInfo, Sweep
+from wcl_kernels.problem import BySide, Sweep
 from wcl_kernels.tiles import TileConfig
 
 
 @triton.jit
 def _owed(
-    dots: Dots, anchor: Stats, slopes: tl.tuple, candidate: RowInfo, constants: Constants, VARIANT: tl.constexpr
+    dots: Dots, anchor: Stats, slopes: tl.tuple, candidate: Stats, constants: Constants, VARIANT: tl.constexpr
 ) -> tl.tensor:
     """∂(the anchor's loss)/∂logit."""
     PAIRS: tl.constexpr = VARIANT.pairs
     dlogits = pairs.weighted_sum(pairs.terms_of(dots, anchor, constants, PAIRS), slopes, VARIANT)
     if PAIRS.ruled:
-        rule = pairs.rule_for(dots, anchor.info, candidate, constants, PAIRS)
+        rule = pairs.rule_for(dots, anchor, candidate, constants, PAIRS)
         dlogits = tl.where(rule.summed, dlogits * rule.weight, 0.0)
     return dlogits
 
@@ -105,11 +105,11 @@ def _backward(
             column_stats = pairs.load_stats(first, across, stats_stride, 0, IN_PAIRS, PAIRS)
             if VARIANT.column_anchors:
                 column_slopes = pairs.load_vectors(first + slopes, across, stats_stride, SLOPES, 0, IN_PAIRS)
-                owed = _owed(dots, column_stats, column_slopes, row_stats.info, constants, VARIANT)
+                owed = _owed(dots, column_stats, column_slopes, row_stats, constants, VARIANT)
                 if VARIANT.row_anchors:
-                    owed += _owed(dots, row_stats, row_slopes, column_stats.info, constants, VARIANT)
+                    owed += _owed(dots, row_stats, row_slopes, column_stats, constants, VARIANT)
             else:
-                owed = _owed(dots, row_stats, row_slopes, column_stats.info, constants, VARIANT)
+                owed = _owed(dots, row_stats, row_slopes, column_stats, constants, VARIANT)
             if blocks.needs_mask(top, left, extent, BLOCK_M, SLICE):
                 owed = tl.where(blocks.inside_extent(top, left, extent, BLOCK_M, SLICE), owed, 0.0)
 

@@ -17,7 +17,7 @@ from wcl_kernels.gpu.host.tiling import SWEEP_SIZES, Tiling
 from wcl_kernels.gpu.host.translate import Variant
 from wcl_kernels.gpu.host.variants import accumulator_variant, norms_variant, pairs_variant, sloped_terms
 from wcl_kernels.maths import Pass, RowMax
-from wcl_kernels.problem import RowInfo, Sweep
+from wcl_kernels.problem import Sweep
 from wcl_kernels.tiles import TileConfig
 
 DLOGIT_RANGE = tl.constexpr(maths.DLOGIT_RANGE)
@@ -34,7 +34,7 @@ def _add_tile(
     acc: Accumulator,
     dots: Dots,
     anchor: Stats,
-    candidate: RowInfo,
+    candidate: Stats,
     constants: Constants,
     AXIS: tl.constexpr,
     VARIANT: tl.constexpr,
@@ -44,7 +44,7 @@ def _add_tile(
     ACC: tl.constexpr = VARIANT.acc
     candidates = 0.0
     if PAIRS.ruled:
-        rule = pairs.rule_for(dots, anchor.info, candidate, constants, PAIRS)
+        rule = pairs.rule_for(dots, anchor, candidate, constants, PAIRS)
         dots = pairs.leave_out(dots, rule.summed, PAIRS)
         copies = tl.where(rule.candidate, rule.copies, 0.0)
         if ACC.counts:
@@ -56,7 +56,7 @@ def _add_tile(
         if ACC.guide_max:
             guide_max = tl.max(dots.guide, AXIS) * factors.guide
         acc = accumulator.raised(acc, RowMax(tl.max(dots.main, AXIS) * factors.main, guide_max), constants.options, ACC)
-        anchor = Stats(anchor.info, RowMax(*expanded(acc.row_max, AXIS)), anchor.norms)
+        anchor = pairs.with_found(anchor, RowMax(*expanded(acc.row_max, AXIS)), anchor.norms)
 
     terms = pairs.terms_of(dots, anchor, constants, PAIRS)
     if ACC.picks:
@@ -134,7 +134,7 @@ def _forward(
         row_max, norms = accumulator.settle_norms(
             earlier, stats + row_start, scalars, stats_stride, rows, row_count, slots, stores, NORMS
         )
-        row_stats = Stats(row_stats.info, RowMax(*expanded(row_max, 1)), PAIRS.norms(*expanded(norms, 1)))
+        row_stats = pairs.with_found(row_stats, RowMax(*expanded(row_max, 1)), PAIRS.norms(*expanded(norms, 1)))
 
     fixed_slopes = ()
     for n in tl.static_range(len(VARIANT.fixed_slopes)):
@@ -156,12 +156,12 @@ def _forward(
                 dots = pairs.leave_out(dots, blocks.inside_extent(top, left, extent, BLOCK_M, SLICE), PAIRS)
             first = stats + column_start + tl.multiple_of(left, SLICE)
             column_stats = pairs.load_stats(first, across, stats_stride, 0, False, PAIRS)
-            acc, terms = _add_tile(acc, dots, row_stats, column_stats.info, constants, 1, VARIANT)
+            acc, terms = _add_tile(acc, dots, row_stats, column_stats, constants, 1, VARIANT)
             if VARIANT.two_way:
                 # On the triangle's diagonal, the rows have already counted each pair both ways.
                 wanted = as_mask(left >= top + BLOCK_M) if TRIANGLE else True
                 down = accumulator.empty((SLICE,), ACC)
-                down, terms = _add_tile(down, dots, column_stats, row_stats.info, constants, 0, VARIANT)
+                down, terms = _add_tile(down, dots, column_stats, row_stats, constants, 0, VARIANT)
                 slot = first_column_slot + tl.program_id(0)
                 _store(slot_pointers(accumulators, slot, slot_height, left, across, ACC), down, wanted, VARIANT)
             if block is not None:

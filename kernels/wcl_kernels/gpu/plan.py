@@ -155,7 +155,9 @@ def _largest_elements(inputs: Inputs) -> Tensor:
         sizes = torch.linalg.vector_norm(x, torch.inf, 1, dtype=torch.float32)
         return sizes if mask is None else sizes.where(mask, 0)
 
-    others = by_row(inputs.second, inputs.mask)
+    others = (
+        inputs.first.new_zeros(1, dtype=torch.float32) if inputs.second is None else by_row(inputs.second, inputs.mask)
+    )
     if inputs.negatives is not None:
         others = torch.cat([others, by_row(inputs.negatives, None)])
     return torch.stack([by_row(inputs.first, inputs.mask).amax(), others.amax()]).clamp_min_(1e-12)

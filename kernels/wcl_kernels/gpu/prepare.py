@@ -130,9 +130,13 @@ def wcl_prepare(
         guide_positive = tl.zeros_like(positive)
         if guides is not None:
             one = directions(load_rows(inputs.guide_first, rows, live, guide_width, VARIANT.guide_block_d), True).unit
-            two = directions(load_rows(inputs.guide_second, rows, live, guide_width, VARIANT.guide_block_d), True).unit
+            two = one
+            if inputs.second is not None:
+                given = load_rows(inputs.guide_second, rows, live, guide_width, VARIANT.guide_block_d)
+                two = directions(given, True).unit
             _store_operand(guides, first_places, one * guide_gain, padded_guide_width, VARIANT)
-            _store_operand(guides, second_places, two * guide_gain, padded_guide_width, VARIANT)
+            if inputs.second is not None:
+                _store_operand(guides, second_places, two * guide_gain, padded_guide_width, VARIANT)
             guide_positive = tl.sum(one * two, 1)
 
         copies = _copies(inputs.weights, rows, live)

@@ -3,6 +3,8 @@
 NT-Xent, InfoNCE and CLIP have G_i = Σ_j e_ij. DCL has G_i = debias(negative_weight · Σ_j e_ij), where
 
     debias(S) = max((S − τ⁺·N·p_i) / (1 − τ⁺), N·exp(−1/t)).
+
+`logsumexp` makes the same sum, and returns its logarithm.
 """
 
 import math
@@ -52,6 +54,11 @@ def cross_entropy(sums: Total, anchor: Anchor) -> Outcome:
     return Outcome(loss=op.softplus(log_ratio), slopes=Total(share / nonzero(sums.total)), by_positive=-share)
 
 
+def log_sum(sums: Total, anchor: Anchor) -> Outcome:
+    slope = op.number(sums.total != 0, sums.total) / nonzero(sums.total)
+    return Outcome(loss=op.log(sums.total) + anchor.row_max, slopes=Total(slope), by_positive=0.0)
+
+
 def debias(total: Value, anchor: Anchor) -> Debiased:
     """`total` is S, in units of exp(the anchor's row_max). Everything below is divided by p."""
     tau_plus = anchor.options.tau_plus
@@ -82,4 +89,5 @@ def debiased_cross_entropy(sums: Total, anchor: Anchor) -> Outcome:
 
 EXP = Pass(exp, rescale=rescale_total)
 SOFTMAX = PairLoss("softmax", EXP, cross_entropy, slopes=Total)
+LOG_SUM = PairLoss("log_sum", EXP, log_sum, slopes=Total)
 DEBIASED = PairLoss("debiased", EXP, debiased_cross_entropy, slopes=Total, options=DebiasedOptions)

@@ -10,7 +10,7 @@ from wcl_kernels import expression, op
 from wcl_kernels.backend import Operands
 from wcl_kernels.expression import WeightInputs, usable_weights
 from wcl_kernels.maths import LN2, NO_MAX, Pair, Pass, Record, RowMax, Value
-from wcl_kernels.problem import Numbers, Problem, RowInfo, Sweep
+from wcl_kernels.problem import Fingerprints, Numbers, Problem, RowInfo, Sweep
 
 ROWS, COLUMNS = 1, 0  # the dimension that is summed when the rows, or the columns, are the anchors
 _FROM_DOTS = {"cos", "guide_cos", "logit", "exponent"}  # fields of a `Pair` that need the dots after `e` is made
@@ -124,12 +124,27 @@ class Tile:
             self.powers[name] = dots.exp2_() if spare else dots.exp2()
         return self.powers[name]
 
-    def _own_weight(self, anchor: RowInfo, counts: Tensor) -> Tensor:
-        context = self.context
+    def _weight_inputs(self, anchor: RowInfo, dim: int) -> WeightInputs:
+        """A copy of the positive gets the positive's cosine."""
+        context, ties, row = self.context, self.context.problem.ties, self.context.problem.stats_rows.fingerprints
+        cos = self._cosines(self.dots)
         guide_cos = None if self.guide_dots is None else self._cosines(self.guide_dots)
-        inputs = WeightInputs(self._cosines(self.dots), anchor.positive, guide_cos, anchor.guide_positive)
+        if any(ties):
+            wanted = context.record(Fingerprints, row, self.area.anchors(dim), dim)
+            found = context.record(Fingerprints, row, self.area.anchors(1 - dim), 1 - dim)
+            if ties.main:
+                cos = anchor.positive.where(found.own == wanted.positive, cos)
+            if ties.guide:
+                guide_cos = anchor.guide_positive.where(found.guide_own == wanted.guide_positive, guide_cos)
+        return WeightInputs(cos, anchor.positive, guide_cos, anchor.guide_positive)
+
+    def _own_weight(self, dim: int, counts: Tensor) -> Tensor:
+        context, anchors, rows = self.context, self.area.anchors(dim), self.context.problem.stats_rows
+        anchor = context.record(RowInfo, 0, anchors, dim)
+        values = context.stats[rows.values : rows.row_max, anchors.start : anchors.stop].unsqueeze(dim + 1).unbind()
         constants = [self.dots.new_full((), value) for value in context.numbers.constants]
-        weight = expression.evaluate(context.problem.request.steps, inputs, constants).to(self.dots.dtype)
+        inputs = self._weight_inputs(anchor, dim)
+        weight = expression.evaluate(context.problem.request.steps, inputs, values, constants).to(self.dots.dtype)
         weighed = (counts != 0) & (anchor.live != 0) if context.problem.has_copies else counts != 0
         return usable_weights(weight, weighed)
 
@@ -155,7 +170,7 @@ class Tile:
         if not weighted:
             return Rule(dots, guide_dots, self.same_id, None, candidates)
         if problem.request.steps:
-            weight = counts * self._own_weight(self.context.record(RowInfo, 0, self.area.anchors(dim), dim), counts)
+            weight = counts * self._own_weight(dim, counts)
         weightless = weight == 0
         if guide_dots is not None and not problem.request.steps:
             guide_dots = guide_dots.masked_fill(weightless, sweep_pass.ignored_at)

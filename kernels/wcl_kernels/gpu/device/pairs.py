@@ -14,7 +14,7 @@ from wcl_kernels.expression import WeightInputs
 from wcl_kernels.gpu.device.blocks import Halves, left_and_right, load_anchors, tile_dots
 from wcl_kernels.gpu.device.records import Scalars, expanded, load_options, load_scalars
 from wcl_kernels.maths import Pair, Record, RowMax, Value
-from wcl_kernels.problem import RowInfo
+from wcl_kernels.problem import Fingerprints, RowInfo
 
 LOG2E = tl.constexpr(maths.LOG2E)
 LEAST_WEIGHT = tl.constexpr(expression.LEAST_WEIGHT)
@@ -50,6 +50,8 @@ class Stats(NamedTuple):
     info: RowInfo
     row_max: RowMax
     norms: Record
+    fingerprints: Value  # the fields of `Fingerprints`, or none
+    values: Value  # the weight function's
 
 
 class Constants(NamedTuple):
@@ -163,7 +165,16 @@ def load_stats(
     info = load_vectors(first, index, stride, len(RowInfo._fields), AXIS, IN_PAIRS)
     row_max = load_vectors(first + PAIRS.row_max_row * stride, index, stride, len(RowMax._fields), AXIS, IN_PAIRS)
     norms = load_vectors(first + PAIRS.norms_row * stride, index, stride, len(PAIRS.norms._fields), AXIS, IN_PAIRS)
-    return Stats(RowInfo(*info), RowMax(*row_max), PAIRS.norms(*norms))
+    PRINTS: tl.constexpr = PAIRS.values_row - PAIRS.fingerprints_row
+    VALUES: tl.constexpr = PAIRS.row_max_row - PAIRS.values_row
+    fingerprints = load_vectors(first + PAIRS.fingerprints_row * stride, index, stride, PRINTS, AXIS, IN_PAIRS)
+    values = load_vectors(first + PAIRS.values_row * stride, index, stride, VALUES, AXIS, IN_PAIRS)
+    return Stats(RowInfo(*info), RowMax(*row_max), PAIRS.norms(*norms), fingerprints, values)
+
+
+@triton.jit
+def with_found(stats: Stats, row_max: RowMax, norms: tl.tuple) -> Stats:
+    return Stats(stats.info, row_max, norms, stats.fingerprints, stats.values)
 
 
 @triton.jit
@@ -200,11 +211,18 @@ def _weight_step(results: tl.tuple, leaves: tl.tuple, N: tl.constexpr, PAIRS: tl
 
 
 @triton.jit
-def _own_weight(dots: Dots, anchor: RowInfo, constants: Constants, PAIRS: tl.constexpr) -> tl.tensor:
+def _own_weight(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, PAIRS: tl.constexpr) -> tl.tensor:
     """The user's function. A negative weight becomes NaN."""
     factors = cosine_factors(constants.scalars)
-    inputs = WeightInputs(dots.main * factors.main, anchor.positive, dots.guide * factors.guide, anchor.guide_positive)
-    leaves = inputs + constants.of_weight
+    cos, guide_cos = dots.main * factors.main, dots.guide * factors.guide
+    if PAIRS.ties or PAIRS.guide_ties:
+        wanted, found = Fingerprints(*anchor.fingerprints), Fingerprints(*candidate.fingerprints)
+        if PAIRS.ties:
+            cos = tl.where(found.own == wanted.positive, anchor.info.positive, cos)
+        if PAIRS.guide_ties:
+            guide_cos = tl.where(found.guide_own == wanted.guide_positive, anchor.info.guide_positive, guide_cos)
+    inputs = WeightInputs(cos, anchor.info.positive, guide_cos, anchor.info.guide_positive)
+    leaves = inputs + anchor.values + constants.of_weight
     results = ()
     for n in tl.static_range(len(PAIRS.weight_steps)):
         results = results + (_weight_step(results, leaves, n, PAIRS),)
@@ -213,15 +231,15 @@ def _own_weight(dots: Dots, anchor: RowInfo, constants: Constants, PAIRS: tl.con
 
 
 @triton.jit
-def rule_for(dots: Dots, anchor: RowInfo, candidate: RowInfo, constants: Constants, PAIRS: tl.constexpr) -> Rule:
+def rule_for(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, PAIRS: tl.constexpr) -> Rule:
     counts = dots.main != PAIRS.ignored_at
     copies = 1.0
     if PAIRS.same_id == "skip":
         counts = counts & (dots.same_id == 0)
     if PAIRS.copies:
-        copies = candidate.copies
+        copies = candidate.info.copies
         if PAIRS.same_id == "alike":
-            copies = tl.where(dots.same_id, candidate.live, copies)
+            copies = tl.where(dots.same_id, candidate.info.live, copies)
         counts = counts & (copies != 0)
     summed, weight = counts, copies
     if PAIRS.finite:
@@ -229,8 +247,8 @@ def rule_for(dots: Dots, anchor: RowInfo, candidate: RowInfo, constants: Constan
     if len(PAIRS.weight_steps) > 0:
         weighed = counts
         if PAIRS.copies:  # the function need not be defined at a masked anchor's cosines of 0
-            weighed = counts & (anchor.live != 0)
-        weight = tl.where(weighed, copies * _own_weight(dots, anchor, constants, PAIRS), 0.0)
+            weighed = counts & (anchor.info.live != 0)
+        weight = tl.where(weighed, copies * _own_weight(dots, anchor, candidate, constants, PAIRS), 0.0)
         summed = ~(weight < LEAST_WEIGHT)  # a NaN counts
     return Rule(counts, copies, summed, weight)
 

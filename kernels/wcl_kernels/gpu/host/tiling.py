@@ -17,11 +17,14 @@ _NO_DIAGONAL = 2**30
 
 
 def is_exact(request: Request, shapes: Shapes, regime: Regime) -> bool:
-    """A "fast" call is exact too where float16's rounding would not average out: over few anchors or few dimensions.
+    """A "fast" call is exact too where float16's rounding would not average out: over few rows or few dimensions.
 
     Rounding errors grow with the logits, and those of rows that are not normalised have no limit.
     """
-    few = request.layout.views * shapes.samples.total < tiles.tuning.fast_from[regime.steep]
+    rows = request.layout.views * shapes.samples.total
+    if not request.layout.in_batch and shapes.negatives and shapes.pooled:
+        rows = min(rows, shapes.negatives.total)
+    few = rows < tiles.tuning.fast_from[regime.steep]
     return request.exact or not request.normalize or shapes.width <= 32 or few
 
 

@@ -17,6 +17,8 @@ def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConf
         options=loss.options_of(sweep_pass),
         norms=loss.norms_type if sweep_pass is loss.sums else Nothing,
         ignored_at=sweep_pass.ignored_at,
+        fingerprints_row=tiling.stats_rows.fingerprints,
+        values_row=tiling.stats_rows.values,
         row_max_row=tiling.stats_rows.row_max,
         norms_row=tiling.stats_rows.norms,
         bounded=tiling.bounded,  # the dots are base-2 logits already, and there are no maxima
@@ -27,6 +29,8 @@ def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConf
         same_id=("alike" if loss.by_id else "skip") if sweep.ids else "",
         copies=tiling.has_copies,
         weight_steps=steps,
+        ties=tiling.ties.main,  # a copy of the positive gets the positive's cosine
+        guide_ties=tiling.ties.guide,
         ruled=tiling.is_ruled(sweep),  # any pair may be left out, and not only those on the diagonal or past an edge
         # every pair's terms are finite, so a weight of 0 is enough to leave it out
         finite=tiling.modelled and tiling.bounded and not loss.by_id,

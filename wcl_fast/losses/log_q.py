@@ -1,0 +1,44 @@
+"""InfoNCE's log-Q correction, which subtracts log p_j from every logit.
+
+For the negatives that is a candidate weight of 1/p_j. The positive's share multiplies the anchor's whole sum by p_i,
+so it can be applied to the finished loss.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wcl_fast import checks
+from wcl_fast.call import Call
+from wcl_fast.checks import Names
+from wcl_kernels import op
+from wcl_kernels.problem import Inputs
+
+LARGE_LOSS = 40.0  # from here, exp(loss) − 1 is exp(loss) even in float64
+
+
+def check(names: Names, inputs: Inputs, probability: Tensor) -> None:
+    checks.tensors(names, inputs)
+    checks.weight_values(names, inputs)
+    names, inputs = names._replace(weights="sampling_probability"), inputs._replace(weights=probability)
+    checks.tensors(names, inputs)
+    checks.weight_values(names, inputs, may_be_zero=False)
+
+
+def weights(inputs: Inputs, probability: Tensor) -> Tensor:
+    """The call's candidate weights over the probabilities. Either of the two may stop short of the negatives."""
+    double = any(x is not None and x.dtype == torch.float64 for x in inputs.main())
+    inverse = probability.detach().to(torch.float64 if double else torch.float32).reciprocal()
+    if inputs.weights is None:
+        return inverse
+    length = max(len(inverse), len(inputs.weights))
+    one, two = (F.pad(x.to(inverse.dtype), (0, length - len(x)), value=1) for x in (inverse, inputs.weights))
+    return one * two
+
+
+def corrected(call: Call, losses: Tensor, probability: Tensor) -> Tensor:
+    """From log(1 + G/e) to log(1 + p·G/e), where e is the positive's exponential."""
+    own = probability.detach()[: losses.shape[1]].to(losses.dtype)
+    own = own if call.inputs.mask is None else own.where(call.inputs.mask, 1)
+    small = (own * losses.clamp_max(LARGE_LOSS).expm1()).log1p()
+    return small.where(losses < LARGE_LOSS, op.softplus(losses + own.log()))

@@ -1,0 +1,189 @@
+"""`logsumexp`, the sum from which users write losses of their own."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+
+from wcl_fast import checks, reference
+from wcl_fast.arguments import Guide, checked_call, refuse
+from wcl_fast.call import Logits
+from wcl_fast.checks import Names, input_names
+from wcl_fast.options import Common
+from wcl_fast.reference import PairWeight
+from wcl_kernels.expression import LEAST_WEIGHT
+from wcl_kernels.losses import softmax
+from wcl_kernels.problem import Inputs, Layout, Scalar
+
+MOST_VALUES = 4
+# The candidates are a call's extra negatives. Its second input, if it has one, holds each anchor's positive.
+NAMES = input_names(first="anchors", negatives="candidates", ids="anchor_ids", values="values")
+
+
+class _Given(NamedTuple):
+    """The arguments that hold tensors, before any check."""
+
+    anchors: Any
+    candidates: Any
+    anchor_ids: Any
+    candidate_ids: Any
+    candidate_weight: Any
+    positive: Any
+    guide: Any
+    values: Any
+
+
+def logsumexp(
+    anchors: Tensor,
+    candidates: Tensor,
+    *,
+    temperature: Scalar = 1.0,
+    normalize: bool = True,
+    anchor_ids: Tensor | None = None,
+    candidate_ids: Tensor | None = None,
+    candidate_weight: Tensor | None = None,
+    pair_weight: PairWeight = None,
+    positive: Tensor | None = None,
+    guide: Guide = None,
+    values: Sequence[Tensor] = (),
+    **common: Unpack[Common],
+) -> Tensor:
+    """For each anchor i, log Σ_j candidate_weight_j · pair_weight_ij · exp(cos_ij / t), in linear memory.
+
+    Gradients reach `anchors`, `candidates` and a tensor `temperature`. An anchor with nothing to sum gets −∞ and
+    passes no gradient on. With `gather_distributed`, the candidates of all ranks count.
+
+    Args:
+        anchors, candidates: [A, D] and [C, D]. They may be one tensor.
+        temperature: t, a number or a tensor with one element, which may be learnt.
+        normalize: False takes dot products in place of cosines.
+        anchor_ids, candidate_ids: [A] and [C] integers. A pair with equal ids is left out, on whichever ranks it is.
+        candidate_weight: [C] numbers of at least 0.
+        pair_weight: A function that gives each pair a weight: see `wcl_fast.op`.
+        positive: [A] indices into this rank's `candidates`, for `pair.positive` and `pair.guide_positive`.
+            The positive stays in the sum unless the ids leave it out.
+        guide: Another encoder's embeddings of `(anchors, candidates)`, of any width, for `pair_weight` to read.
+        values: Up to four tensors of A entries, which `pair_weight` reads as `pair.values[n]`.
+        **common: `backend` and the other keywords listed in `wcl_fast`. Here `reduction` defaults to "none".
+
+    Returns:
+        [A] logarithms.
+
+    Example:
+        >>> rows, ids = torch.eye(3), torch.arange(3)
+        >>> wcl_fast.logsumexp(rows, rows, anchor_ids=ids, candidate_ids=ids)  # log 2
+        tensor([0.6931, 0.6931, 0.6931])
+    """
+    given = _Given(anchors, candidates, anchor_ids, candidate_ids, candidate_weight, positive, guide, values)
+    keywords = {"reduction": "none", **common}
+    try:
+        _check(given, pair_weight)
+    except (TypeError, ValueError) as error:
+        refuse(error, anchors, keywords)
+    call = checked_call(
+        "logsumexp",
+        _names(given),
+        _as_inputs(given),
+        {"temperature": temperature, "normalize": normalize},
+        keywords,
+        pair_weight=pair_weight,
+        pool_negatives=True,
+        as_given=given._asdict(),
+    )
+    t = call.options["temperature"]
+    if call.backend == "reference":
+        sums = call.dense(reference.logsumexp, call.number(t), normalize, pair_weight)
+    else:
+        layout = Layout(in_batch=False, paired=positive is not None)
+        sums = call.per_anchor(softmax.LOG_SUM, layout, Logits(t, normalize=normalize))
+    if anchor_ids is None and candidate_weight is None and pair_weight is None and len(candidates):
+        return call.reduce(sums)
+    # What a user makes of −∞ can have a derivative of NaN, which must not come back.
+    sums = sums.where(sums != -math.inf, -math.inf)
+    return call.reduce(call.nan_unless_finite(sums, candidates))
+
+
+def _check(given: _Given, pair_weight: PairWeight) -> None:
+    anchors, candidates, values = given.anchors, given.candidates, given.values
+    _check_embeddings(given)
+
+    def has_entries(name: str, x: Any, kind: str, row: str) -> None:
+        if x is not None:
+            checks.entries(name, x, kind, "anchors", anchors)
+            if x.shape != (shape := (len(anchors if row == "anchor" else candidates),)):
+                raise ValueError(f"{name} must have shape {shape}, one per {row}, got {tuple(x.shape)}")
+
+    if (given.anchor_ids is None) != (given.candidate_ids is None):
+        only = "candidate_ids" if given.anchor_ids is None else "anchor_ids"
+        raise ValueError(f"anchor_ids and candidate_ids must be given together, got only {only}")
+    has_entries("anchor_ids", given.anchor_ids, "integer", "anchor")
+    has_entries("candidate_ids", given.candidate_ids, "integer", "candidate")
+    has_entries("candidate_weight", given.candidate_weight, "real", "candidate")
+    checks.weight_values(NAMES, Inputs(anchors, weights=given.candidate_weight))
+    has_entries("positive", given.positive, "index", "anchor")
+    if given.positive is not None:
+        checks.indices("positive", given.positive, "candidates", len(candidates))
+
+    if not isinstance(values, tuple | list):
+        raise TypeError(f"values must be a tuple of tensors, got a {type(values).__name__}")
+    if len(values) > MOST_VALUES:
+        raise ValueError(f"values may hold at most {MOST_VALUES} tensors, got {len(values)}")
+    for n, value in enumerate(values):
+        checks.tensor(f"values[{n}]", value, "anchors", anchors)
+        has_entries(f"values[{n}]", value, "real", "anchor")
+
+    for name, x in {"positive": given.positive, "guide": given.guide, "values": values or None}.items():
+        if x is not None and pair_weight is None:
+            raise ValueError(f"{name} is read only by a weight function, but pair_weight is None")
+
+
+def _check_embeddings(given: _Given) -> None:
+    named = {"anchors": given.anchors, "candidates": given.candidates}
+    if given.guide is not None:
+        checks.guide(given.guide, ("anchors", "candidates"))
+        named |= {"guide[0]": given.guide[0], "guide[1]": given.guide[1]}
+    for name, x in named.items():
+        checks.tensor(name, x, "anchors", given.anchors)
+        checks.embedding(name, x)
+    checks.tensors(_names(given._replace(positive=None)), _embeddings(given))
+
+
+def _names(given: _Given) -> Names:
+    names = NAMES if given.positive is None else NAMES._replace(second="positive")
+    if given.guide is None:
+        return names
+    return names._replace(guide_first="guide[0]", guide_second=names.second, guide_negatives="guide[1]")
+
+
+def _embeddings(given: _Given) -> Inputs:
+    guide_anchors, guide_candidates = given.guide or (None, None)
+    return Inputs(
+        given.anchors, negatives=given.candidates, guide_first=guide_anchors, guide_negatives=guide_candidates
+    )
+
+
+def _as_inputs(given: _Given) -> Inputs:
+    inputs, anchors, candidates = _embeddings(given), given.anchors, given.candidates
+    if given.positive is not None:
+        guide_positives = None if given.guide is None else _rows_at(given.guide[1], given.positive)
+        inputs = inputs._replace(second=_rows_at(candidates, given.positive), guide_second=guide_positives)
+    if given.anchor_ids is not None:
+        inputs = inputs._replace(ids=torch.cat([given.anchor_ids.long(), given.candidate_ids.long()]))
+
+    dtype = torch.float64 if any(x is not None and x.dtype == torch.float64 for x in inputs) else torch.float32
+    if given.candidate_weight is not None:
+        weights = given.candidate_weight.detach().to(dtype)
+        weights = weights.masked_fill((weights > 0) & (weights < LEAST_WEIGHT), 0)
+        inputs = inputs._replace(weights=torch.cat([weights.new_ones(len(anchors)), weights]))
+    if given.values:
+        inputs = inputs._replace(values=torch.stack([x.detach().to(dtype) for x in given.values], 1))
+    return inputs
+
+
+def _rows_at(x: Tensor, index: Tensor) -> Tensor:
+    """An index out of range, where no check could read it, gives a row of NaN and so a result of NaN."""
+    index = index.long()
+    inside = index.clamp(0, len(x) - 1)
+    return x.detach()[inside].where((inside == index)[:, None], math.nan)
