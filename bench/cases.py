@@ -11,6 +11,7 @@ import wcl_fast
 from wcl_fast import op
 
 VIEWS, TOWERS, RETRIEVAL = ("z1", "z2"), ("image", "text"), ("query", "key")
+RECTANGLE = ("anchors", "candidates")
 STACKED = 3  # negatives for each query, or views of each sample, where an input is 3-D
 
 
@@ -24,7 +25,7 @@ class Case:
     scale: str | None = "temperature"  # the keyword that sets the temperature
     anchors_per_row: int = 2
     jumps: bool = False  # the gradient is discontinuous in the cosines of ordinary inputs
-    per_batch: tuple[str, ...] = ()  # keywords that are tensors; the parts of `guide` are guide_0, guide_1 and so on
+    per_batch: tuple[str, ...] = ()  # keywords that are tensors; the parts of a tuple are guide_0, guide_1 and so on
     stacked: str | None = None  # the input that is 3-D
 
     @property
@@ -41,9 +42,10 @@ class Case:
         return {**self.options, self.scale: temperature if self.scale == "temperature" else 1 / temperature}
 
     def __call__(self, inputs: Mapping[str, Any], temperature: float | Tensor | None = None, **options: Any) -> Tensor:
-        keywords = {name: x for name, x in inputs.items() if not name.startswith("guide_")}
-        if guide := [x for name, x in inputs.items() if name.startswith("guide_")]:
-            keywords["guide"] = guide
+        keywords = {name: x for name, x in inputs.items() if not name.startswith(("guide_", "values_"))}
+        for keyword in ("guide", "values"):
+            if parts := [x for name, x in inputs.items() if name.startswith(f"{keyword}_")]:
+                keywords[keyword] = parts
         if self.function == "positive_rank":
             options = {name: value for name, value in options.items() if name != "precision"}
         return getattr(wcl_fast, self.function)(**self.keywords(temperature) | keywords | options)
@@ -99,6 +101,10 @@ class Case:
         makers = {
             "mask": lambda: (draw(8, batch) > 0) | (torch.arange(batch, device=device) < 2),
             "ids": lambda: draw(max(2, batch), candidates) + 2**60,
+            "anchor_ids": lambda: draw(max(2, batch), batch),
+            "candidate_ids": lambda: draw(max(2, batch), batch),
+            "positive": lambda: draw(batch, batch),
+            "values": lambda: normal(batch),
             "candidate_weight": lambda: draw(5, candidates) / 2,
             "beta": lambda: torch.ones((), device=device),
             "guide": lambda: normal(batch, biased_width or width).to(dtype),
@@ -116,6 +122,10 @@ def hardness(pair: Any) -> Any:
 
 def doubted_by_the_guide(pair: Any) -> Any:
     return op.sigmoid(10.0 * (pair.guide_positive - pair.guide_cos))
+
+
+def shifted_without_copies(pair: Any) -> Any:
+    return op.where(pair.guide_cos == pair.guide_positive, 0.0, op.exp(pair.cos - pair.values[0]))
 
 
 _WCL = ("z1", "z2", "b1", "b2")
@@ -172,4 +182,14 @@ FORMS = {
 }
 RANK = Case("rank", "positive_rank", None, ("x1", "x2"), scale=None, anchors_per_row=1)  # it has no gradient
 
-CASES = PLAIN | FORMS | {RANK.name: RANK}
+# The primitive, over a square of pairs. It has no module, and its keywords are not those of the losses.
+_SUM = Case("logsumexp", "logsumexp", None, RECTANGLE, {"temperature": 0.07, "reduction": "mean"}, anchors_per_row=1)
+_WEIGHTED_SUM = replace(
+    _SUM,
+    name="logsumexp-weighted",
+    options={**_SUM.options, "pair_weight": shifted_without_copies},
+    per_batch=("anchor_ids", "candidate_ids", "candidate_weight", "positive", "guide_0", "guide_1", "values_0"),
+)
+SUMS = {case.name: case for case in (_SUM, _WEIGHTED_SUM)}
+
+CASES = PLAIN | FORMS | SUMS | {RANK.name: RANK}

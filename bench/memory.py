@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from bench.cases import FORMS, PLAIN
+from bench.cases import FORMS, PLAIN, SUMS
 from bench.timing import measure
 from wcl_fast.selfcheck.report import markdown
 
-LOSSES = PLAIN | FORMS
+LOSSES = PLAIN | FORMS | SUMS
 
 
 def _status_mib(field: str) -> float:

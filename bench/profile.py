@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from bench.cases import CASES, FORMS, PLAIN
+from bench.cases import CASES, FORMS, PLAIN, SUMS
 from bench.timing import measure
 from wcl_fast.profiling import enable_nvtx, nvtx_range
 
@@ -16,7 +16,7 @@ from wcl_fast.profiling import enable_nvtx, nvtx_range
 def main(argv: Sequence[str] | None = None) -> None:
     on_gpu = measure.DEVICE == "cuda"
     parser = argparse.ArgumentParser(prog="python -m bench.profile", description=__doc__)
-    parser.add_argument("--loss", choices=list(PLAIN | FORMS), default="wcl")
+    parser.add_argument("--loss", choices=list(PLAIN | FORMS | SUMS), default="wcl")
     parser.add_argument("--batch", type=int, default=16384 if on_gpu else 512)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="bfloat16")

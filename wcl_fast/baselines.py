@@ -154,6 +154,12 @@ def info_nce_loss(query: Tensor, key: Tensor, negatives: Tensor | None = None) -
     return _cross_entropy(_sum(_exponentials(logits, views=1)), positive)
 
 
+def logsumexp(anchors: Tensor, candidates: Tensor, temperature: float, reduction: str) -> Tensor:
+    logits = (F.normalize(anchors) / temperature) @ F.normalize(candidates).T
+    sums = _sum((logits.float() if logits.dtype == torch.float16 else logits).exp_()).log()
+    return sums.mean() if reduction == "mean" else sums
+
+
 def clip_loss(image: Tensor, text: Tensor, logit_scale: Tensor | float) -> Tensor:
     logits, positive = _towers(image, text, logit_scale)
     e = _exponentials(logits, views=1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wcl_kernels.problem import BySide, Inputs, Scalar
 
-MAX_WIDTH = 2**20
+MAX_WIDTH = 2**19  # at twice this, float32's sums along a row no longer meet the accuracy table
 MAX_ROWS = 2**23  # the indices and counts of twice as many anchors travel through the sweeps as float32
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Names = Any  # `Inputs` with, in the place of each tensor, what the loss's users call it

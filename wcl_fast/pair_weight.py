@@ -8,7 +8,10 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from wcl_fast import checks
+from wcl_fast.tracing import specialise_numbers_compared_with
 from wcl_kernels.expression import LEAF, Step, WeightInputs
 from wcl_kernels.problem import Inputs
 
@@ -172,6 +175,8 @@ def trace(function: Callable[[Any], Any] | None, inputs: Inputs) -> Weight:
     if function is None:
         return NO_WEIGHT
     checks.option("pair_weight", function)
+    if torch.compiler.is_compiling():
+        specialise_numbers_compared_with(Symbol)
     values = 0 if inputs.values is None else inputs.values.shape[1]
     tape, readable = _Tape(values), Readable(inputs.second is not None, inputs.guide_first is not None, values)
     try:

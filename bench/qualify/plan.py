@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from bench.cases import CASES, FORMS, PLAIN
+from bench.cases import CASES, FORMS, PLAIN, SUMS
 from bench.timing import implementations
 from bench.timing.measure import DEVICE, Workload
 from wcl_kernels import tiles
@@ -27,7 +27,7 @@ def _parity(case: str, tiny: bool) -> list[Task]:
     batch = 5 if tiny else 1031
     tasks: list[Task] = [
         ("accuracy", {"case": case, "batch": batch, "width": width, "t": t, "precision": precision})
-        for width, t, precision in grid[: 1 if tiny else 3 if case in FORMS else None]
+        for width, t, precision in grid[: 1 if tiny else None if case in PLAIN else 3]
     ]
     tasks.insert(1, ("graph_capture", {"case": case, "batch": batch, "width": 128}))
     if case in ("wcl", "nt-xent", "hcl", "clip"):
@@ -86,7 +86,7 @@ def stages(tiny: bool) -> list[Stage]:
     ]
     large.append(("longest_chain", {"columns": 16 if tiny else tiles.tuning.chain}))
     wcl_parity = [[task] for task in (*_parity("wcl", tiny), large[0])]  # apart, so that they compile side by side
-    parity = [*([task] for task in large[1:]), *(_parity(case, tiny) for case in PLAIN | FORMS if case != "wcl")]
+    parity = [*([task] for task in large[1:]), *(_parity(case, tiny) for case in PLAIN | FORMS | SUMS if case != "wcl")]
     parity.append([("ranks", {"batch": 5 if tiny else 1031})])
     surroundings: Task = ("environment", {"size": 32 if tiny else None})
     if tiny:

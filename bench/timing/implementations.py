@@ -32,7 +32,7 @@ CAPTURED = ("triton", "dense", "compiled")  # also timed inside a CUDA graph
 def available(case: Case, device: str) -> list[str]:
     """The implementations of a case that can be timed here. The interpreter's times would mean nothing."""
     names = list(OURS[device != "cuda" :])
-    if case.name not in PLAIN or not hasattr(baselines, case.function):  # the reference is then the only baseline
+    if case.name not in (*PLAIN, "logsumexp"):  # the reference is then the only baseline
         return names
     names += ["dense", "compiled"]
     if case.inputs[0] in ("z1", "b1"):

@@ -51,7 +51,7 @@ def test_running_out_of_memory_is_a_result_for_a_baseline_only(while_compiling):
         measure.benchmark("torch", work, "forward", timer)
 
 
-@pytest.mark.parametrize("name", [*FORMS, RANK.name])
+@pytest.mark.parametrize("name", [*FORMS, "logsumexp-weighted", RANK.name])
 def test_the_forms_race_the_reference(name):
     assert implementations.available(CASES[name], "cpu") == ["torch", "reference"]
     assert measure.benchmark("reference", Workload(name, 24, 16), "forward+backward", once)["seconds"] > 0

@@ -17,6 +17,7 @@ import wcl_fast
 from bench import parity
 from bench.cases import CASES, FORMS, PLAIN
 from bench.offline.host import Operators
+from tests.losses.test_logsumexp import draw, rows
 from tests.support import DEVICE, assert_near, gradients, make, run
 from wcl_fast.selfcheck import accuracy
 from wcl_kernels import tiles
@@ -189,6 +190,43 @@ def ids_and_weights_beside_negatives(name, covering):
             case(own(inputs), ids=parts[0] if RANK == WORLD - 1 else mine, gather_distributed=True)
 
 
+def sums_over_all_ranks_candidates(backend):
+    """The anchors and the candidates are uneven in different ways. Ids hold across ranks, and `positive` within one."""
+    anchors, candidates = sum(SIZES), sum(SIZES[::-1]) + WORLD
+    counts = [size + 1 for size in SIZES[::-1]]
+    a, c, guide_a, guide_c = (rows(n, 8, seed) for seed, n in enumerate((anchors, candidates) * 2))
+    guide_c = guide_c.detach()[torch.arange(candidates) % 3]  # so that other ranks hold copies of the positives
+    starts = torch.tensor([sum(counts[:rank]) for rank in range(WORLD)], device=DEVICE)
+    positive = starts.repeat_interleave(torch.tensor(SIZES, device=DEVICE))
+    by_anchor = {"anchors": a, "anchor_ids": draw(4, anchors), "guide_0": guide_a, "values_0": draw(3, anchors)}
+    by_candidate = {"candidates": c, "candidate_ids": draw(4, candidates, 1), "guide_1": guide_c}
+    by_candidate["candidate_weight"] = 1 + draw(3, candidates)
+    case, t = CASES["logsumexp-weighted"], torch.tensor(0.3, device=DEVICE, requires_grad=True)
+    upstream = torch.linspace(1, 2, anchors, device=DEVICE)
+    expected = case(by_anchor | by_candidate | {"positive": positive}, t, backend="reference", reduction="none")
+
+    mine = {name: x.split(SIZES)[RANK] for name, x in (by_anchor | {"positive": 0 * positive}).items()}
+    mine |= {name: x.split(counts)[RANK] for name, x in by_candidate.items()}
+    found = case(mine, t, backend=backend, reduction="none", gather_distributed=True)
+    gradients = torch.autograd.grad(found, [a, c, t], upstream.split(SIZES)[RANK])
+    for gradient in gradients:
+        dist.all_reduce(gradient)
+    assert_near([found, *gradients], [expected.split(SIZES)[RANK], *torch.autograd.grad(expected, [a, c, t], upstream)])
+    with pytest.raises(ValueError, match=f"on rank {WORLD - 1}: positive must be from 0"):
+        case(mine | {"positive": mine["positive"] - (RANK == WORLD - 1)}, gather_distributed=True)
+
+
+def log_q_and_ragged_negatives(backend):
+    case, samples = CASES["info-nce-own"], sum(SIZES)
+    inputs = make(case, samples, 8) | {"sampling_probability": (1 + draw(9, samples)) / 10}
+    inputs["negative_mask"] = draw(2, 3 * samples).view(samples, 3) > 0
+    mine = own(inputs)
+    found = case(mine, backend=backend, gather_distributed=True, reduction="none")
+    assert_near([found], [case(inputs, reduction="none").split(SIZES)[RANK]])
+    with pytest.raises(ValueError, match="on rank 0: sampling_probability must be finite and greater than 0"):
+        case(mine | {"sampling_probability": mine["sampling_probability"] * RANK}, gather_distributed=True)
+
+
 def second_derivative():
     mine = own(make(CASES["dcl"], sum(SIZES), 8))
     (first,) = torch.autograd.grad(CASES["dcl"](mine, gather_distributed=True), mine["z1"], create_graph=True)
@@ -216,6 +254,10 @@ def scenarios():
             yield "even", even_batches_in_one_graph, (name, backend)
     for backend in ("torch", "triton", "reference"):
         yield "queue", under_ddp, (CASES["info-nce-queue"], backend, True, "mean", True)
+        yield "queue", log_q_and_ragged_negatives, (backend,)
+        yield "logsumexp", per_anchor, (CASES["logsumexp"], backend)
+        yield "logsumexp", under_ddp, (CASES["logsumexp"], backend)
+        yield "logsumexp-weighted", sums_over_all_ranks_candidates, (backend,)
         yield "rank", ranks_of_positives, (backend,)
         yield "frozen", per_anchor, (CASES["clip"], backend, SIZES, 8, "exact", "image")
     for arguments in (("wcl", 64), ("supcon", 300)) if WORLD == 2 else (("clip", 300), ("nt-xent", 64)):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from bench import parity
-from bench.cases import CASES, FORMS, PLAIN, RANK
+from bench.cases import CASES, FORMS, PLAIN, RANK, SUMS
+from tests.losses import test_logsumexp, test_ties
 from tests.ptx_runner import running
 from tests.support import assert_near
 from wcl_kernels import tiles
@@ -58,6 +59,26 @@ def test_losses(name):
 @pytest.mark.parametrize("name", FORMS)
 def test_forms(name):
     check(name, 126, 100)
+
+
+@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize("learnt", [False, True])
+def test_sums(name, learnt):
+    check(name, 202, 100, t=torch.tensor(0.2, requires_grad=True) if learnt else 0.2)
+
+
+def test_sums_at_the_edges():
+    with executing():
+        for sizes in ((1, 1), (1, 70), (70, 1), (63, 129), (128, 64)):
+            test_logsumexp.test_sizes_around_a_tile("triton", *sizes, learnt=True)
+        test_logsumexp.test_empty_sums_pass_no_gradient_on_even_if_it_is_nan("triton", 0.5, "ids")
+        test_logsumexp.test_one_tensor_as_both_inputs("triton", normalize=True)
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_sums_of_tensor_cores_tie_with_the_positive(precision):
+    with executing():
+        test_ties.test_only_copies_tie("triton", precision, "main", "keys")
 
 
 def test_forms_rank():

@@ -21,8 +21,8 @@ BACKENDS = ["torch", "triton", "reference"]
         (lambda x: x.long(), TypeError, "float32.*int64"),
         (lambda x: x.tolist(), TypeError, "Tensor, got list"),
         (lambda x: x.detach().to_sparse(), TypeError, "dense.*sparse"),
-        (lambda x: x[:, :0], ValueError, r"1 to 4096.*, 0\)"),
-        (lambda x: x.new_ones(len(x), 4097), ValueError, "1 to 4096.*4097"),
+        (lambda x: x[:, :0], ValueError, r"1 to 524288.*, 0\)"),
+        (lambda x: x[:, :1].expand(-1, 2**19 + 1), ValueError, "1 to 524288.*524289"),
     ],
 )
 def test_a_bad_embedding(case, backend, spoil, error, message):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from bench.cases import CASES
+from bench.cases import CASES, SUMS
 from bench.timing import measure
 from tests.support import DEVICE, make, run
 from wcl_kernels.tiled import sweeps
@@ -38,3 +38,8 @@ def test_the_measure_sees_quadratic_memory():
     steps = (functools.partial(run, case, make(case, b, 8), backend="reference") for b in (256, 512))
     small, large = map(measure.peak_bytes, steps)
     assert large > 3.5 * small
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_the_primitive_is_linear_too(name, monkeypatch):
+    test_doubling_the_batch_at_most_doubles_the_memory_beyond_the_allowance(CASES[name], monkeypatch)

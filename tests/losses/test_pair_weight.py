@@ -11,6 +11,7 @@ from bench.cases import CASES
 from tests.support import DEVICE, assert_near, make
 from wcl_fast import op
 from wcl_fast.pair_weight import trace
+from wcl_kernels.problem import Inputs
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 
@@ -140,7 +141,7 @@ def test_numbers_that_the_result_does_not_use_change_nothing(backend):
         op.where(pair.cos > 0.9, 0.0, weight)
         return weight
 
-    assert trace(wasteful, guided=False) == trace(hardness, guided=False)
+    assert trace(wasteful, Inputs(None)) == trace(hardness, Inputs(None))
     inputs = make(CASES["nt-xent"], 4, 8)
     assert len({CASES["nt-xent"](inputs, pair_weight=f, backend=backend).item() for f in (hardness, wasteful)}) == 1
 
@@ -197,3 +198,20 @@ def test_a_guide_that_does_not_fit(backend):
     ]:
         with pytest.raises(error, match=message):
             CASES["nt-xent"](inputs, backend=backend, **options)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_with_thresholds_that_change(backend, dynamic):
+    def loss(query, key, margin, flag):
+        threshold = 0.5 - margin
+
+        def weight(pair):
+            return 1.0 * (pair.cos > threshold) + 2.0 * (margin >= pair.cos) + 4.0 * (0 * pair.cos == flag)
+
+        return wcl_fast.info_nce_loss(query, key, pair_weight=weight, backend=backend)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    query, key = torch.randn(2, 24, 16, device=DEVICE)
+    for margin, flag in ((0.1, 1), (0.2, 2), (0.3, 0)):
+        assert_near([compiled(query, key, margin, flag)], [loss(query, key, margin, flag)])

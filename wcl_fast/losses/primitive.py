@@ -92,14 +92,14 @@ def logsumexp(
         pool_negatives=True,
         as_given=given._asdict(),
     )
-    t = call.options["temperature"]
+    t, layout = call.options["temperature"], Layout(in_batch=False, paired=positive is not None)
+    sums_all = anchor_ids is None and candidate_weight is None and pair_weight is None
     if call.backend == "reference":
         sums = call.dense(reference.logsumexp, call.number(t), normalize, pair_weight)
+    elif sums_all and call.samples is None and len(candidates):  # so no sum is empty
+        return call.fused(softmax.LOG_SUM, layout, Logits(t, normalize=normalize))
     else:
-        layout = Layout(in_batch=False, paired=positive is not None)
         sums = call.per_anchor(softmax.LOG_SUM, layout, Logits(t, normalize=normalize))
-    if anchor_ids is None and candidate_weight is None and pair_weight is None and len(candidates):
-        return call.reduce(sums)
     # What a user makes of −∞ can have a derivative of NaN, which must not come back.
     sums = sums.where(sums != -math.inf, -math.inf)
     return call.reduce(call.nan_unless_finite(sums, candidates))

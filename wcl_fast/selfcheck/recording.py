@@ -15,7 +15,6 @@ from wcl_fast import checks
 from wcl_fast.caching import graphs
 from wcl_fast.caching.state import RandomState, State
 from wcl_fast.call import Kind
-from wcl_fast.memory_bank import MemoryBank
 from wcl_fast.observing import observers
 from wcl_fast.selfcheck.calls import LossCall
 
@@ -60,7 +59,7 @@ class _Recorder:
         return new
 
     def note_call(self, loss: str, arguments: dict[str, Any], kind: Kind) -> None:
-        if loss not in ("positive_rank", "wcl_weights"):
+        if loss.endswith("_loss") or loss == "logsumexp":  # and not `positive_rank` or `wcl_weights`
             self.note_tensors(arguments.values())
             self.calls.append(LossCall.of(getattr(importlib.import_module("wcl_fast"), loss), arguments, kind))
 
@@ -70,9 +69,9 @@ class _Recorder:
         modules = self._unseen(module.modules())
         self.note_tensors([*module.parameters(), *module.buffers()])
         self.undo.callback(State(modules, set()).restore)
-        for bank in modules:
-            if isinstance(bank, MemoryBank):
-                self.undo.callback(setattr, bank, "_may_be_unwritten", bank._may_be_unwritten)
+        for each in modules:  # a memory bank may keep its position as a plain number
+            numbers = {name: value for name, value in vars(each).items() if isinstance(value, int | float)}
+            self.undo.callback(vars(each).update, numbers)
 
     def note_tensors(self, values: Iterable[Any]) -> None:
         """The function may run a backward pass of its own, so the gradients that it could reach are set aside."""

@@ -56,7 +56,8 @@ def _add_tile(
         if ACC.guide_max:
             guide_max = tl.max(dots.guide, AXIS) * factors.guide
         acc = accumulator.raised(acc, RowMax(tl.max(dots.main, AXIS) * factors.main, guide_max), constants.options, ACC)
-        anchor = pairs.with_found(anchor, RowMax(*expanded(acc.row_max, AXIS)), anchor.norms)
+        row_max = RowMax(*expanded(acc.row_max, AXIS))
+        anchor = Stats(anchor.info, row_max, anchor.norms, anchor.fingerprints, anchor.anchor_values)
 
     terms = pairs.terms_of(dots, anchor, constants, PAIRS)
     if ACC.picks:
@@ -134,7 +135,8 @@ def _forward(
         row_max, norms = accumulator.settle_norms(
             earlier, stats + row_start, scalars, stats_stride, rows, row_count, slots, stores, NORMS
         )
-        row_stats = pairs.with_found(row_stats, RowMax(*expanded(row_max, 1)), PAIRS.norms(*expanded(norms, 1)))
+        row_max, norms = RowMax(*expanded(row_max, 1)), PAIRS.norms(*expanded(norms, 1))
+        row_stats = Stats(row_stats.info, row_max, norms, row_stats.fingerprints, row_stats.anchor_values)
 
     fixed_slopes = ()
     for n in tl.static_range(len(VARIANT.fixed_slopes)):

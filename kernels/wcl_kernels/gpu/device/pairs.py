@@ -51,7 +51,7 @@ class Stats(NamedTuple):
     row_max: RowMax
     norms: Record
     fingerprints: Value  # the fields of `Fingerprints`, or none
-    values: Value  # the weight function's
+    anchor_values: Value  # the weight function's; a Triton tuple has a `values` of its own
 
 
 class Constants(NamedTuple):
@@ -173,11 +173,6 @@ def load_stats(
 
 
 @triton.jit
-def with_found(stats: Stats, row_max: RowMax, norms: tl.tuple) -> Stats:
-    return Stats(stats.info, row_max, norms, stats.fingerprints, stats.values)
-
-
-@triton.jit
 def leave_out(dots: Dots, kept: tl.tensor, PAIRS: tl.constexpr) -> Dots:
     """Give the other pairs the cosine at which their terms are 0."""
     main = tl.where(kept, dots.main, PAIRS.ignored_at)
@@ -222,7 +217,7 @@ def _own_weight(dots: Dots, anchor: Stats, candidate: Stats, constants: Constant
         if PAIRS.guide_ties:
             guide_cos = tl.where(found.guide_own == wanted.guide_positive, anchor.info.guide_positive, guide_cos)
     inputs = WeightInputs(cos, anchor.info.positive, guide_cos, anchor.info.guide_positive)
-    leaves = inputs + anchor.values + constants.of_weight
+    leaves = inputs + anchor.anchor_values + constants.of_weight
     results = ()
     for n in tl.static_range(len(PAIRS.weight_steps)):
         results = results + (_weight_step(results, leaves, n, PAIRS),)

@@ -1,0 +1,73 @@
+"""A copy of the positive ties with it in a weight function. A row that is only very near it does not."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import DEVICE, assert_near
+from wcl_fast import info_nce_loss, logsumexp, nt_xent_loss
+from wcl_kernels import tiles
+from wcl_kernels.weight_stats import fingerprints
+
+BACKENDS = [("reference", "exact"), ("torch", "exact"), ("triton", "exact"), ("triton", "fast")]
+RULES = {"main": lambda pair: pair.cos == pair.positive, "guide": lambda pair: pair.guide_cos == pair.guide_positive}
+
+
+def twice(width, seed):
+    """24 queries, and their keys, of which row n + 12 is a copy of row n."""
+    generator = torch.Generator().manual_seed(seed)
+    key = torch.randn(12, width, generator=generator).repeat(2, 1)
+    return (key + torch.randn(24, width, generator=generator)).to(DEVICE), key.to(DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def fast_at_any_size():
+    with tiles.tuned(fast_from=(0, 0)):
+        yield
+
+
+@pytest.mark.parametrize(("backend", "precision"), BACKENDS)
+@pytest.mark.parametrize("encoder", RULES)
+@pytest.mark.parametrize("place", ["keys", "negatives", "own negatives", "views", "candidates"])
+def test_only_copies_tie(backend, precision, encoder, place):
+    """The function keeps ties alone, so each anchor has one negative that is as strong as its positive."""
+    main, guide = twice(64, 0), twice(40, 1)
+    query, key = [x.requires_grad_() for x in main]
+    common = {"backend": backend, "precision": precision, "pair_weight": RULES[encoder], "reduction": "none"}
+    if place == "candidates":
+        index = torch.arange(24, device=DEVICE)
+        found = logsumexp(*main, guide=guide, positive=index, anchor_ids=index, candidate_ids=index, **common)
+        found = F.softplus(found - F.cosine_similarity(query, key))
+    elif place == "views":
+        found = nt_xent_loss(*main, guide=guide, temperature=1.0, **common)[:24]
+    elif place == "keys":
+        found = info_nce_loss(*main, guide=guide, temperature=1.0, **common)
+    else:
+        extra = [
+            x[:12].detach() if place == "negatives" else x[:12].detach().expand(24, -1, -1) for _, x in (main, guide)
+        ]
+        found = info_nce_loss(*main, extra[0], guide=(*guide, extra[1]), temperature=1.0, in_batch=False, **common)
+    assert_near([found], [torch.full_like(found, math.log(2))], 1e-3)
+
+    # The backward pass agrees: the copy takes half of the softmax, so it pushes as hard as the positive pulls.
+    by_query, by_key = torch.autograd.grad(found[:12].sum(), [query, key])
+    assert by_query.norm() < 2e-3 * by_key.norm()
+
+
+@pytest.mark.parametrize(("backend", "precision"), BACKENDS[:3])
+def test_a_row_just_behind_the_positive_is_no_tie(backend, precision):
+    query, key = twice(64, 0)
+    away = F.normalize(query) - F.cosine_similarity(query, key)[:, None] * F.normalize(key)
+    behind = F.normalize(key) - 4e-6 * away
+    rule = {"pair_weight": lambda pair: pair.cos >= pair.positive, "backend": backend, "precision": precision}
+    assert info_nce_loss(query[:1], key[:1], behind[:1], **rule) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_fingerprints_tell_signs_and_places_apart(dtype):
+    bits = (torch.arange(2**14)[:, None] >> torch.arange(14)) & 1
+    for rows in (bits, 2 * bits - 1):
+        assert len(fingerprints(rows.to(DEVICE, dtype)).unique()) == 2**14
+    assert len(fingerprints(torch.tensor([[0.0, 1.0], [-0.0, 1.0]], dtype=dtype, device=DEVICE)).unique()) == 1
