@@ -1,13 +1,18 @@
 """Loading the packages that users come from, and the loops that run a loss of theirs or of ours."""
 
+import doctest
+import functools
 import importlib
+import inspect
 import os
 
 import pytest
 import torch
 from torch import nn
 
+from bench.timing import measure
 from tests.support import DEVICE, assert_near
+from wcl_kernels.tiled import sweeps
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ONE_WORKER = pytest.mark.xdist_group("peers")  # so that one worker pays for the imports
@@ -27,6 +32,47 @@ def compare(ours, theirs, *leaves, tolerance=2e-5):
         for x in [[torch.as_tensor(leaf, device=DEVICE).detach().to(dtype).requires_grad_() for leaf in leaves]]
     )
     assert_near(found, expected, tolerance)
+
+
+def compare_with_a_learnt_number(ours, theirs, number, *leaves):
+    """Where the original masks a logit, its gradient of a scale or a temperature is NaN. So this takes a difference."""
+
+    def with_slope(learnt, *inputs):
+        value, step = learnt.item(), 1e-6
+        slope = (theirs(value + step, *inputs) - theirs(value - step, *inputs)).detach() / (2 * step)
+        return theirs(value, *inputs) + slope * (learnt - value)
+
+    compare(ours, with_slope, number, *leaves)
+
+
+def parameters_of(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+
+def columns(count, rows=9, width=6, seed=0):
+    """Rows that lie near those of the other columns, but not so near that the loss vanishes."""
+    generator = torch.Generator().manual_seed(seed)
+    shared, own = torch.randn(rows, width, generator=generator), torch.randn(count, rows, width, generator=generator)
+    return (0.5 * shared + own).to(DEVICE).unbind()
+
+
+def assert_linear_memory(loss, count, monkeypatch):
+    """Of a function of `count` columns on the torch back end, with tiles so small that a matrix of pairs would show."""
+
+    def peak(rows):
+        leaves = [x.requires_grad_() for x in map(torch.clone, columns(count, rows, 8))]
+        return measure.peak_bytes(lambda: torch.autograd.grad(loss(*leaves), leaves, allow_unused=True))
+
+    monkeypatch.setattr(sweeps, "ALLOWANCE", 0)
+    for name in ("CPU_TILES", "DEVICE_TILES"):
+        monkeypatch.setattr(sweeps, name, sweeps.TileSizes(256, 128, 256))
+    peak(8)  # cuBLAS allocates its workspace
+    assert 0 < peak(1024) <= 2.1 * peak(512)
+
+
+def assert_examples_run(module):
+    results = doctest.testmod(module, extraglobs={"torch": torch})
+    assert results.attempted and not results.failed
 
 
 def flat_gradient(module):
@@ -63,14 +109,49 @@ def train_moco(model, batch_sizes, seed=1):
     return record
 
 
-def dense_model():
+def dense_model(seed=0):
     """A SentenceTransformer of one layer, whose features are `{"sentence_embedding": [B, 6]}`."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     layer = peer("sentence_transformers.sentence_transformer.modules").Dense(6, 8)
     return peer("sentence_transformers").SentenceTransformer(modules=[layer], device=DEVICE)
 
 
+class Table(nn.Module):
+    """Stands in for a SentenceTransformer with a tokenizer. It returns the features' entry under its name."""
+
+    max_seq_length = 8
+
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.tokenizer = name, _tokenizer()
+
+    def __getitem__(self, index):
+        return self
+
+    def forward(self, features):
+        return {"sentence_embedding": features[self.name]}
+
+
+@functools.cache
+def _tokenizer():
+    return peer("transformers").BertTokenizer()
+
+
+def gist_on_embeddings(module, guides, name="GISTEmbedLoss", backend="auto", **options):
+    """A GIST loss of theirs or of ours, as a function of the model's columns."""
+    loss = getattr(module, name)(Table("model"), Table("guide"), **options)
+    loss.backend = backend
+
+    def of_columns(*columns):
+        widened = [guide.to(columns[0].dtype) for guide in guides]
+        if name == "CachedGISTEmbedLoss":
+            return loss.calculate_loss([[x] for x in columns], [[x] for x in widened])
+        return loss([{"model": x, "guide": guide} for x, guide in zip(columns, widened, strict=True)], None)
+
+    return of_columns
+
+
 def ranking_losses():
-    """The modules that hold our ranking losses and sentence-transformers'."""
+    """The modules that hold our ranking and GIST losses and sentence-transformers'."""
     theirs = peer("sentence_transformers.sentence_transformer.losses")
     return importlib.import_module("wcl_fast.integrations.sentence_transformers"), theirs

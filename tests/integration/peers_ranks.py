@@ -13,11 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import wcl_fast
 from tests.integration import peers_trainer
-from tests.integration.peers import MoCo, peer, ranking_losses, train_moco
+from tests.integration.peers import MoCo, columns, gist_on_embeddings, peer, ranking_losses, train_moco
 from tests.support import assert_near
 from tests.support.two_ranks import run_ranks
+from wcl_fast.integrations import lightly
 
 BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
+GTE = {"directions": ("query_to_doc", "query_to_query", "doc_to_query", "doc_to_doc")}
 
 
 def own_rows(columns, first_rank_rows):
@@ -104,6 +106,33 @@ def simclr():
     assert_near(*(value_and_gradients(loss, views) for loss in losses))
 
 
+def decoupled():
+    views, theirs = torch.randn(2, 8, 6), peer("lightly.loss")
+    for name in ("DCLLoss", "DCLWLoss"):
+        losses = [getattr(module, name)(0.2, gather_distributed=True) for module in (lightly, theirs)]
+        assert_near(*(value_and_gradients(loss, own_rows(views, 4)) for loss in losses))
+    ours, (_, *whole) = lightly.DCLLoss(gather_distributed=True), value_and_gradients(theirs.DCLLoss(), views)
+    for first_rank_rows in (5, 8):
+        _, *uneven = value_and_gradients(ours, own_rows(views, first_rank_rows))
+        assert_near([x / 2 for x in uneven], own_rows(whole, first_rank_rows))
+    with pytest.raises(ValueError, match="on rank 1: out0 and out1 must have the same number of rows"):
+        ours(views[0], views[1, dist.get_rank() :])
+
+
+def metric_learning():
+    """Its wrapper gathers the rows, and with `efficient` it lists the pairs."""
+    wrapper = peer("pytorch_metric_learning.utils.distributed").DistributedLossWrapper
+    modules = peer("wcl_fast.integrations.pytorch_metric_learning"), peer("pytorch_metric_learning.losses")
+    *batches, labels = own_rows([*torch.randn(3, 10, 6), torch.tensor([0, 1, 2, 0, 1, 0, 3, 2, 0, 4])], 5)
+    for name, form in itertools.product(("NTXentLoss", "SupConLoss"), ("whole", "efficient", "memory")):
+        results = []
+        for module in modules:
+            loss = getattr(module, name)()
+            loss = wrapper(module.CrossBatchMemory(loss, 6, 24) if form == "memory" else loss, form == "efficient")
+            results.append([x for z in batches for x in value_and_gradients(partial(loss, labels=labels), [z])])
+        assert_near(*results)
+
+
 def open_clip(name, flags, towers_factor):
     """As DDP does, this averages the ranks' losses and their gradients of the scalars."""
     scalars = [torch.tensor(5.0)] + [torch.tensor(-2.0)] * (name == "SigLipLoss")
@@ -128,12 +157,29 @@ def ranking_step(module, columns, **options):
 def ranking_losses_gather():
     ours, theirs = ranking_losses()
     modes = [None, "in_batch_negatives", "hard_negatives", "all_negatives"]
-    for mode, directions, count in itertools.product(modes, [{}, BOTH_WAYS], [2, 4]):
+    for mode, directions, count in itertools.product(modes, [{}, BOTH_WAYS, GTE], [2, 4]):
         columns, step = torch.randn(count, 8, 6), partial(ranking_step, hardness_mode=mode, **directions)
         assert_near(*(step(module, own_rows(columns, 4), gather_across_devices=True) for module in (ours, theirs)))
         # The original needs even ranks. DDP would halve our gradients.
         _, *uneven = step(ours, own_rows(columns, 5), gather_across_devices=True)
         assert_near([x / 2 for x in uneven], own_rows(step(theirs, columns)[1:], 5))
+
+
+def gist_gathers():
+    def step(module, embeddings, guides, **options):
+        return value_and_gradients(gist_on_embeddings(module, guides, temperature=0.1, **options), embeddings)
+
+    ours, theirs = ranking_losses()
+    for name, count, margin in itertools.product(("GISTEmbedLoss", "CachedGISTEmbedLoss"), (2, 3), (0.0, 0.1)):
+        embeddings, guides = columns(count, 8), [x.clone() for x in columns(count, 8, seed=1)]
+        guides[1][6] = guides[1][0]  # a copy of a positive, on the other rank
+        options = {"name": name, "margin": margin, "gather_across_devices": True}
+        assert_near(*(step(m, own_rows(embeddings, 4), own_rows(guides, 4), **options) for m in (ours, theirs)))
+        # The original needs even ranks. Only without the other anchors, which stay local, is this the whole batch's.
+        options["contrast_anchors"] = False
+        _, *uneven = step(ours, own_rows(embeddings, 5), own_rows(guides, 5), **options)
+        _, *whole = step(theirs, embeddings, guides, **options | {"gather_across_devices": False})
+        assert_near([x / 2 for x in uneven], own_rows(whole, 5))
 
 
 def cached_in_the_trainer():
@@ -160,16 +206,19 @@ SCENARIOS = {
     "MoCo, bad input on one rank": moco_with_bad_input_on_one_rank,
     "MoCo, an overflow on one rank": moco_with_an_overflow_on_one_rank,
     "lightly, SimCLR": simclr,
+    "lightly, decoupled": decoupled,
+    "pytorch-metric-learning": metric_learning,
     "open_clip, default flags": partial(open_clip, "ClipLoss", {}, 2),
     "open_clip, gather_with_grad": partial(open_clip, "ClipLoss", {"gather_with_grad": True}, 1),
     "open_clip, both flags": partial(open_clip, "ClipLoss", {"local_loss": True, "gather_with_grad": True}, 1),
     "open_clip, SigLIP": partial(open_clip, "SigLipLoss", {}, 1),
     "sentence-transformers, gathering": ranking_losses_gather,
+    "sentence-transformers, GIST": gist_gathers,
     "sentence-transformers, trainer": cached_in_the_trainer,  # last, since Accelerate's state is global
 }
 
 
 if __name__ == "__main__":
-    for slow_import in ("lightly.loss", "open_clip.loss", "sentence_transformers"):
+    for slow_import in ("lightly.loss", "open_clip.loss", "pytorch_metric_learning.losses", "sentence_transformers"):
         peer(slow_import)
     run_ranks(SCENARIOS, sys.argv[1])

@@ -1,28 +1,37 @@
 """The two ranking losses against sentence-transformers' own, on embeddings and on a model of one layer."""
 
 import importlib
-import inspect
+import itertools
 from functools import partial
 
 import pytest
 import torch
 
 import wcl_fast
-from tests.integration.peers import ONE_WORKER, compare, dense_model, flat_gradient, peer, ranking_losses
-from tests.support import DEVICE, assert_near, python
+from tests.integration.peers import (
+    ONE_WORKER,
+    assert_examples_run,
+    assert_linear_memory,
+    columns,
+    compare,
+    compare_with_a_learnt_number,
+    dense_model,
+    flat_gradient,
+    parameters_of,
+    peer,
+    ranking_losses,
+)
+from tests.support import assert_near, python
+from wcl_fast.selfcheck.recording import record
 
 pytestmark = ONE_WORKER
 
 PLAIN, CACHED = "MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"
 BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
+FURTHER = ("query_to_query", "doc_to_query", "doc_to_doc")
+JOINT = [{"directions": ("query_to_doc", *more)} for n in (1, 2, 3) for more in itertools.combinations(FURTHER, n)]
+GTE = JOINT[-1]
 MODES = [None, "in_batch_negatives", "hard_negatives", "all_negatives"]
-
-
-def columns(count, rows=9, width=6):
-    """Rows that lie near those of the other columns, but not so near that the loss vanishes."""
-    generator = torch.Generator().manual_seed(0)
-    shared, own = torch.randn(rows, width, generator=generator), torch.randn(count, rows, width, generator=generator)
-    return (0.5 * shared + own).to(DEVICE).unbind()
 
 
 def features(count=3):
@@ -38,36 +47,63 @@ def from_embeddings(backend="auto", **options):
 @pytest.mark.parametrize("name", [PLAIN, CACHED])
 def test_the_signature_and_the_model_cards_entries_are_the_originals(name):
     ours, theirs = (getattr(module, name) for module in ranking_losses())
-    found, expected = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()] for cls in (ours, theirs)
-    )
-    assert found == expected
+    assert parameters_of(ours) == parameters_of(theirs)
     ours, theirs = (cls(dense_model(), 7.0, hardness_mode="all_negatives", **BOTH_WAYS) for cls in (ours, theirs))
     assert ours.get_config_dict() == theirs.get_config_dict() and ours.citation == theirs.citation
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("directions", [{}, BOTH_WAYS], ids=["one way", "both ways"])
+def test_the_examples_run():
+    assert_examples_run(ranking_losses()[0])
+
+
+@pytest.mark.parametrize("directions", [{}, {"partition_mode": "per_direction"}, BOTH_WAYS, *JOINT], ids=str)
 @pytest.mark.parametrize(("similarity", "scale"), [("cos_sim", 20.0), ("dot_score", 1.0)])
 @pytest.mark.parametrize("count", [2, 4])
-def test_each_option(mode, directions, similarity, scale, count):
+def test_each_option(directions, similarity, scale, count):
     similarity = getattr(peer("sentence_transformers.util"), similarity)
-    options = {"scale": scale, "similarity_fct": similarity, "hardness_mode": mode, "hardness_strength": 5.0}
-    compare(*from_embeddings(**options, **directions), *columns(count))
+    for mode in MODES:
+        options = {"scale": scale, "similarity_fct": similarity, "hardness_mode": mode, "hardness_strength": 5.0}
+        compare(*from_embeddings(**options, **directions), *columns(count))
+
+
+def test_hard_negatives_may_be_fewer_than_the_queries_without_doc_to_doc():
+    inputs = *columns(2), *columns(1, rows=4, seed=1)
+    compare(*from_embeddings(directions=("query_to_doc", "query_to_query", "doc_to_query")), *inputs)
+    with pytest.raises(ValueError, match="with the direction 'doc_to_doc', all columns must have one shape"):
+        from_embeddings(**GTE)[0](*inputs)
+
+
+@pytest.mark.parametrize("directions", [{}, GTE], ids=["plain", "GTE"])
+def test_rows_as_wide_as_splades(directions):
+    losses = from_embeddings(scale=1.0, similarity_fct=peer("sentence_transformers.util").dot_score, **directions)
+    compare(*losses, *[(column - 3).relu() / 2 for column in columns(2, rows=4, width=30522)])
+
+
+def test_half_precision_columns_ask_for_fast_products_and_round_their_gradients_once():
+    ours, halves = from_embeddings(**GTE)[0], [x.bfloat16().requires_grad_() for x in columns(3)]
+    assert {call.may_round for call in record(ours, halves, {})} == {True}
+    wide = [x.detach().float().requires_grad_() for x in halves]
+    found, expected = (torch.autograd.grad(ours(*x), x) for x in (halves, wide))
+    assert all(torch.equal(a, b.bfloat16()) for a, b in zip(found, expected, strict=True))
+
+
+def test_gtes_memory_is_linear(monkeypatch):
+    assert_linear_memory(from_embeddings("torch", **GTE)[0], 3, monkeypatch)
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
-@pytest.mark.parametrize("mode", [None, "in_batch_negatives"])
-def test_the_other_back_ends(backend, mode):
-    compare(*from_embeddings(backend, hardness_mode=mode, hardness_strength=9.0, **BOTH_WAYS), *columns(3))
+@pytest.mark.parametrize(("mode", "directions"), [(None, BOTH_WAYS), ("in_batch_negatives", BOTH_WAYS), (None, GTE)])
+def test_the_other_back_ends(backend, mode, directions):
+    compare(*from_embeddings(backend, hardness_mode=mode, hardness_strength=9.0, **directions), *columns(3))
 
 
 @pytest.mark.parametrize("name", [PLAIN, CACHED])
-def test_check_takes_the_loss_and_leaves_the_model_without_gradients(name):
+@pytest.mark.parametrize(("directions", "calls"), [(BOTH_WAYS, 2), (GTE, 3)])
+def test_check_takes_the_loss_and_leaves_the_model_without_gradients(name, directions, calls):
     model = dense_model()
-    loss = getattr(ranking_losses()[0], name)(model, hardness_mode="all_negatives", hardness_strength=2.0, **BOTH_WAYS)
+    loss = getattr(ranking_losses()[0], name)(model, hardness_mode="all_negatives", hardness_strength=2.0, **directions)
     report = wcl_fast.check(loss, features(), None)
-    assert report.ok and len(report.calls) == 2 and all(x.grad is None for x in model.parameters())
+    assert report.ok and len(report.calls) == calls and all(x.grad is None for x in model.parameters())
 
 
 def test_hardness_on_dot_products_whose_exponential_overflows():
@@ -77,17 +113,21 @@ def test_hardness_on_dot_products_whose_exponential_overflows():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_batch_of_one_row(mode):
-    compare(*from_embeddings(scale=2.0, hardness_mode=mode, hardness_strength=5.0), *columns(3, rows=1))
+@pytest.mark.parametrize("directions", [{}, GTE], ids=["plain", "GTE"])
+def test_a_batch_of_one_row(mode, directions):
+    compare(*from_embeddings(scale=2.0, hardness_mode=mode, hardness_strength=5.0, **directions), *columns(3, rows=1))
 
 
 @pytest.mark.parametrize("mode", [None, "all_negatives"])
-def test_a_learnt_scale(mode):
+@pytest.mark.parametrize("directions", [{}, GTE], ids=["plain", "GTE"])
+def test_a_learnt_scale(mode, directions):
     def loss(module, scale, *embeddings):
-        built = module.MultipleNegativesRankingLoss(None, scale, hardness_mode=mode, hardness_strength=5.0)
+        built = module.MultipleNegativesRankingLoss(
+            None, scale, hardness_mode=mode, hardness_strength=5.0, **directions
+        )
         return built.compute_loss_from_embeddings(list(embeddings), None)
 
-    compare(*(partial(loss, module) for module in ranking_losses()), 7.0, *columns(3))
+    compare_with_a_learnt_number(*(partial(loss, module) for module in ranking_losses()), 7.0, *columns(3))
 
 
 def step(module, name, matryoshka=False, **options):
@@ -103,7 +143,9 @@ def step(module, name, matryoshka=False, **options):
 
 
 @pytest.mark.parametrize("matryoshka", [False, True])
-@pytest.mark.parametrize("options", [{}, {"hardness_mode": "hard_negatives", "hardness_strength": 5.0, **BOTH_WAYS}])
+@pytest.mark.parametrize(
+    "options", [{}, {"hardness_mode": "hard_negatives", "hardness_strength": 5.0, **BOTH_WAYS}, GTE]
+)
 def test_cached_and_plain_steps_equal_the_plain_original(matryoshka, options):
     ours, theirs = ranking_losses()
     expected = step(theirs, PLAIN, matryoshka, **options)
@@ -140,18 +182,14 @@ def test_attributes_and_the_models_similarity_are_read_in_each_step(name):
 
 
 @pytest.mark.parametrize("name", [PLAIN, CACHED])
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"directions": ("query_to_doc", "query_to_query")}, "directions=.*query_to_query.* is not supported"),
-        ({"directions": ("query_to_doc", "doc_to_doc")}, "directions=.*doc_to_doc.* is not supported"),
-        ({"directions": BOTH_WAYS["directions"]}, "partition_mode='joint' is not supported with two directions"),
-        ({"similarity_fct": torch.cdist}, "similarity_fct=cdist is not supported"),
-    ],
-)
-def test_an_unsupported_option_is_refused_by_name(name, options, message):
-    with pytest.raises(ValueError, match=message):
-        getattr(ranking_losses()[0], name)(dense_model(), **options)
+def test_an_unsupported_option_is_refused_by_name(name):
+    build = partial(getattr(ranking_losses()[0], name), dense_model())
+    with pytest.raises(ValueError, match="similarity_fct=cdist is not supported"):
+        build(similarity_fct=torch.cdist)
+    loss = build(**GTE)
+    loss.partition_mode = "per_direction"
+    with pytest.raises(ValueError, match="with partition_mode='per_direction', directions must hold"):
+        loss(features(), None)
 
 
 def test_bad_input_is_refused():
@@ -171,13 +209,16 @@ def test_the_library_imports_no_peer_and_the_integration_says_what_to_install():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["sentence_transformers", "transformers", "lightly", "open_clip"]))
-import wcl_fast
-try:
-    import wcl_fast.integrations.sentence_transformers
-except ImportError as error:
-    print(error)
+sys.modules["pytorch_metric_learning"] = None
+import wcl_fast.integrations.lightly
+for name in ("sentence_transformers", "pytorch_metric_learning"):
+    try:
+        __import__(f"wcl_fast.integrations.{name}")
+    except ImportError as error:
+        print(error)
 """
-    assert 'pip install "sentence-transformers[train]' in python("-c", script)
+    output = python("-c", script)
+    assert 'pip install "sentence-transformers[train]' in output and "pip install pytorch-metric-learning" in output
 
 
 def test_the_benchmark_finds_our_loss_smaller(capsys):

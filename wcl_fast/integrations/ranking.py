@@ -1,17 +1,21 @@
 """The maths of sentence-transformers' ranking loss on columns of embeddings. It needs only torch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast import checks, distributed
-from wcl_fast.losses.towers import clip_loss, info_nce_loss
+import wcl_fast
+from wcl_fast import checks
+from wcl_fast.arguments import checked_call, refuse
+from wcl_fast.call import Call
+from wcl_fast.integrations import rows
+from wcl_fast.losses.towers import RETRIEVAL, clip_loss, info_nce_loss
 from wcl_fast.options import Common
 from wcl_kernels.lengths import unit_rows
-from wcl_kernels.problem import Scalar
+from wcl_kernels.problem import Inputs, Scalar
 
 
 class Hardness(NamedTuple):
@@ -21,12 +25,21 @@ class Hardness(NamedTuple):
     own: float  # for the query's own hard negatives
 
 
+class Joint(NamedTuple):
+    """The pairs that share one softmax with those of a query and the documents."""
+
+    query_to_query: bool = False
+    doc_to_query: bool = False
+    doc_to_doc: bool = False
+
+
 class Ranking(NamedTuple):
     scale: Scalar
     normalize: bool
-    both_directions: bool
+    both_directions: bool  # a second softmax runs from each positive over the queries
     hardness: Hardness
     common: Common
+    joint: Joint = Joint()
 
 
 def ranking_loss(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
@@ -35,15 +48,9 @@ def ranking_loss(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
         raise ValueError(f"the loss needs at least 2 columns, the queries and their positives, got {len(columns)}")
     query, positive, *hard = columns
     scale = checks.scalar("scale", ranking.scale)
-    weighted = ranking.hardness.others > 0 or (ranking.hardness.own > 0 and bool(hard))
-
-    def info_nce(anchors: Tensor, keys: Tensor, negatives: Tensor | None = None) -> Tensor:
-        return info_nce_loss(
-            anchors, keys, negatives, temperature=1 / scale, normalize=ranking.normalize, **ranking.common
-        )
-
-    if weighted:
-        loss = _mean(_with_hardness(columns, ranking), ranking.common)
+    info_nce = partial(info_nce_loss, temperature=1 / scale, normalize=ranking.normalize, **ranking.common)
+    if _weighs_hardness(columns, ranking) or any(ranking.joint):
+        loss = _from_each_query(columns, ranking)
     elif ranking.both_directions and not hard:
         return clip_loss(query, positive, scale, normalize=ranking.normalize, **ranking.common)
     else:
@@ -51,12 +58,51 @@ def ranking_loss(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
     return (loss + info_nce(positive, query)) / 2 if ranking.both_directions else loss
 
 
-def _with_hardness(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
+def _weighs_hardness(columns: Sequence[Tensor], ranking: Ranking) -> bool:
+    return ranking.hardness.others > 0 or (ranking.hardness.own > 0 and len(columns) > 2)
+
+
+def _from_each_query(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
+    """The mean loss where one fused call is not enough, and each query's loss is put together here."""
+    weighted, shapes = _weighs_hardness(columns, ranking), [tuple(column.shape) for column in columns]
+    if (weighted or ranking.joint.doc_to_doc) and len(set(shapes)) > 1:
+        option = "a hardness_mode" if weighted else "the direction 'doc_to_doc'"
+        error = ValueError(f"with {option}, all columns must have one shape (batch, width), got {shapes}")
+        refuse(error, columns[0], ranking.common)
+    inputs = Inputs(columns[0], columns[1], torch.cat(list(columns[2:])) if len(columns) > 2 else None)
+    options = {"logit_scale": ranking.scale}
+    call = checked_call("MultipleNegativesRankingLoss", RETRIEVAL, inputs, options, ranking.common, pool_negatives=True)
+    query, positive, *hard = columns = [call.widened(column) for column in columns]
+    scale = call.number(call.options["logit_scale"])
+    keywords: dict[str, Any] = {"temperature": 1 / scale, "normalize": ranking.normalize, **rows.sum_keywords(call)}
+
+    if weighted:
+        losses = _with_hardness(columns, ranking._replace(scale=scale), call)
+    else:
+        losses = info_nce_loss(query, positive, torch.cat(hard) if hard else None, reduction="none", **keywords)
+    if any(ranking.joint):
+        logits = scale * rows.paired_similarities(query, positive, ranking.normalize)
+        log_sums = _joint_sums(columns, ranking.joint, rows.sample_ids(call), keywords)
+        if ranking.joint.doc_to_query:
+            log_sums.append(logits)  # the positive pair counts a second time, from the document's side
+        losses = rows.with_more_negatives(losses, logits, log_sums)
+    return call.reduce(losses[None])
+
+
+def _joint_sums(columns: Sequence[Tensor], joint: Joint, ids: Tensor, keywords: dict[str, Any]) -> list[Tensor]:
+    """A log-sum from the queries and one from their positives, as far as needed, over the rows of other samples."""
+    query, *documents = columns
+    met_by_query = [query] if joint.query_to_query else []
+    met_by_positive = ([query] if joint.doc_to_query else []) + (documents if joint.doc_to_doc else [])
+    return [
+        wcl_fast.logsumexp(anchors, torch.cat(met), anchor_ids=ids, candidate_ids=ids.repeat(len(met)), **keywords)
+        for anchors, met in ((query, met_by_query), (documents[0], met_by_positive))
+        if met
+    ]
+
+
+def _with_hardness(columns: Sequence[Tensor], ranking: Ranking, call: Call) -> Tensor:
     """[B] losses. A query's own documents are few, so their logits are worked out here."""
-    shapes = [tuple(column.shape) for column in columns]
-    if len(set(shapes)) > 1 or len(shapes[0]) != 2:
-        raise ValueError(f"with a hardness_mode, all columns must have one shape (batch, width), got {shapes}")
-    columns = [column.to(torch.promote_types(column.dtype, torch.float32)) for column in columns]
     query, *documents = map(unit_rows, columns) if ranking.normalize else columns
     query = query * ranking.scale  # from here on a logit is a dot product, and a learnt scale gets its gradient here
     scale = ranking.scale.detach() if isinstance(ranking.scale, Tensor) else ranking.scale
@@ -72,33 +118,12 @@ def _with_hardness(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
         temperature=temperature,
         in_batch=False,
         normalize=False,
-        ids=_row_ids(query, ranking.common).repeat(1 + len(documents)),
+        ids=rows.sample_ids(call).repeat(1 + len(documents)),
         **ranking.common | Common(reduction="none"),
     )
     # That has the right value, but sends a gradient through the added part of each logit. Take it out of all the
     # logits, and give the positive's back: d loss / d positive = exp(−loss) − 1.
     path = temperature * losses + (1 - temperature) * torch.expm1(-losses.detach()) * positive
     losses = losses.detach() + (path - path.detach())
-
-    for logits in hard:
-        losses = torch.logaddexp(losses, logits - positive + ranking.hardness.own / scale * logits.detach())
-    return losses
-
-
-def _gathers(common: Common) -> bool:
-    return common["gather_distributed"] and distributed.spans_ranks(None)
-
-
-def _row_ids(query: Tensor, common: Common) -> Tensor:
-    """A number for each row that no other rank uses."""
-    first = dist.get_rank() * checks.MAX_ROWS if _gathers(common) else 0
-    return first + torch.arange(query.shape[0], device=query.device)
-
-
-def _mean(losses: Tensor, common: Common) -> Tensor:
-    """As `reduction="mean"`: averaged over the ranks, it is the whole batch's mean, however the rows are spread."""
-    if not _gathers(common):
-        return losses.mean()
-    rows = torch.full((1,), losses.shape[0], device=losses.device)
-    dist.all_reduce(rows)
-    return losses.sum() * dist.get_world_size() / rows[0]
+    harder = [logits + ranking.hardness.own / scale * logits.detach() for logits in hard]
+    return rows.with_more_negatives(losses, positive, harder)
