@@ -1,12 +1,16 @@
 """`ClipLoss` and `SigLipLoss` are built like open_clip's, and refuse its hooks. `test_peers` compares their values."""
 
 import inspect
+import re
+import sys
+import types
 
 import pytest
 import torch
 
 import wcl_fast
 from tests.integration.peers import ONE_WORKER, peer
+from tests.support import ROOT
 
 pytestmark = ONE_WORKER
 
@@ -51,6 +55,23 @@ def test_calling_a_hook_names_the_alternative(name):
         getattr(wcl_fast, name)().get_logits(torch.eye(2), torch.eye(2), 1.0)
     with pytest.raises(NotImplementedError, match='same_id="positive"'):
         getattr(wcl_fast, name)().get_ground_truth("cpu", 2)
+
+
+def test_the_documented_launcher_makes_open_clips_tasks_build_our_losses(monkeypatch):
+    """Its training script needs packages for data that are not installed, so this stands in for the script."""
+    tasks, losses, built = peer("open_clip.task"), peer("open_clip.loss"), []
+
+    def main(arguments):
+        built.extend(type(task(torch.nn.Identity()).loss) for task in (tasks.CLIPTask, tasks.SigLIPTask))
+
+    monkeypatch.setitem(sys.modules, "open_clip_train.main", types.SimpleNamespace(main=main))
+    for name in ("ClipLoss", "SigLipLoss"):
+        monkeypatch.setattr(losses, name, getattr(losses, name))  # to be put back afterwards
+    (launcher,) = re.findall(
+        r"```python\n(import sys.*?)```", (ROOT / "docs/migration.md").read_text("utf-8"), re.DOTALL
+    )
+    exec(launcher, {"__name__": "__main__"})
+    assert built == [wcl_fast.ClipLoss, wcl_fast.SigLipLoss]
 
 
 def test_a_subclass_may_extend_forward():
