@@ -213,7 +213,7 @@ def sums_over_all_ranks_candidates(backend):
         dist.all_reduce(gradient)
     assert_near([found, *gradients], [expected.split(SIZES)[RANK], *torch.autograd.grad(expected, [a, c, t], upstream)])
     with pytest.raises(ValueError, match=f"on rank {WORLD - 1}: positive must be from 0"):
-        case(mine | {"positive": mine["positive"] - (RANK == WORLD - 1)}, gather_distributed=True)
+        case(mine | {"positive": mine["positive"] - int(RANK == WORLD - 1)}, gather_distributed=True)
 
 
 def log_q_and_ragged_negatives(backend):

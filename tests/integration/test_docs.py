@@ -1,4 +1,4 @@
-"""The code in the README and on the page about weights runs, and the docs' links lead somewhere."""
+"""The code in the README and on the pages about weights and own losses runs, and the docs' links lead somewhere."""
 
 import os
 import re
@@ -41,7 +41,7 @@ def test_the_readmes_commands_run(tmp_path):
 
 
 @ONE_WORKER
-@pytest.mark.parametrize("page", ["README.md", "docs/weights.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/weights.md", "docs/own-loss.md"])
 def test_the_python_blocks_run_in_order(page):
     peer("lightly")
     scope = {}
