@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.cases import PLAIN, Case
-from bench.timing import papers
+from bench.cases import CASES, PLAIN, Case
+from bench.timing import gist, papers
 from wcl_fast import baselines
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
 
+TIMED = CASES | {gist.GIST.name: gist.GIST}
 OURS = ("triton", "torch", "reference")
 # Name: the module to import, the cases that it computes, and whether it needs a GPU.
 PEERS = {
@@ -32,7 +33,7 @@ CAPTURED = ("triton", "dense", "compiled")  # also timed inside a CUDA graph
 def available(case: Case, device: str) -> list[str]:
     """The implementations of a case that can be timed here. The interpreter's times would mean nothing."""
     names = list(OURS[device != "cuda" :])
-    if case.name not in (*PLAIN, "logsumexp"):  # the reference is then the only baseline
+    if case.name not in (*PLAIN, "logsumexp", "gist"):  # the reference is then the only baseline
         return names
     names += ["dense", "compiled"]
     if case.inputs[0] in ("z1", "b1"):
@@ -48,7 +49,7 @@ def build(name: str, case: Case) -> Loss:
         return functools.partial(case, backend=name)
     if name in PEERS:
         return _peer(name, case)
-    formulas = papers if name == "masked_select" else baselines
+    formulas = papers if name == "masked_select" else gist if case is gist.GIST else baselines
     formula = functools.partial(getattr(formulas, case.function), **case.options)  # an input replaces an option
     if name == "compiled":
         torch.compiler.reset()  # or many shapes would pass the recompile limit, and quietly run eagerly

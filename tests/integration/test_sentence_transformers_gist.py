@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import wcl_fast
+from bench.timing import implementations
+from bench.timing.gist import GIST
 from tests.integration.peers import (
     ONE_WORKER,
     Table,
@@ -92,6 +94,16 @@ def test_a_learnt_temperature():
         return gist_on_embeddings(module, guide_columns(3), temperature=temperature)(*embeddings)
 
     compare_with_a_learnt_number(*(partial(loss, module) for module in ranking_losses()), 0.2, *columns(3))
+
+
+@pytest.mark.parametrize("implementation", ["torch", "dense"])
+def test_the_benchmarks_case_is_the_original(implementation):
+    guides, timed = guide_columns(2), implementations.build(implementation, GIST)
+
+    def of_columns(*embeddings):
+        return timed(dict(zip(GIST.inputs + GIST.per_batch, [*embeddings, *guides], strict=True)))
+
+    compare(of_columns, both(guides, temperature=0.01)[1], *columns(2), tolerance=2e-4)
 
 
 def test_memory_is_linear(monkeypatch):

@@ -1,0 +1,59 @@
+"""GIST with sentence-transformers' defaults, as a case for `pytest bench/`, and its dense formula.
+
+It is made of several calls of `logsumexp`, so it has no row in the case table, whose rows are one call each.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bench.cases import RETRIEVAL, Case
+from wcl_fast.integrations.gist import Gist, gist_loss
+from wcl_fast.options import Common
+
+
+class _GistCase(Case):
+    def __call__(self, inputs: Mapping[str, Any], temperature: float | Tensor | None = None, **options: Any) -> Tensor:
+        gist = Gist(
+            temperature=self.keywords(temperature)["temperature"],
+            margin=0.0,
+            relative_margin=False,
+            contrast_anchors=True,
+            contrast_positives=True,
+            common=cast(Common, options),
+        )
+        return gist_loss([inputs[name] for name in self.inputs], [inputs[name] for name in self.per_batch], gist)
+
+    def pairs(self, batch: int) -> int:
+        return 3 * batch**2
+
+
+GIST = _GistCase(
+    name="gist",
+    function="dense_gist",
+    module=None,
+    inputs=RETRIEVAL,
+    options={"temperature": 0.01},
+    anchors_per_row=1,
+    jumps=True,
+    per_batch=("guide_0", "guide_1"),
+)
+
+
+def dense_gist(query: Tensor, key: Tensor, guide_0: Tensor, guide_1: Tensor, temperature: float) -> Tensor:
+    """With matrix products. The original broadcasts to B×B×D, which would be a weak baseline."""
+
+    def cosines(anchors: Tensor, positives: Tensor) -> Tensor:
+        anchors, positives = F.normalize(anchors), F.normalize(positives)
+        return torch.cat([anchors @ positives.T, anchors @ anchors.T, positives @ positives.T], 1)
+
+    guided, batch = cosines(guide_0, guide_1), len(query)
+    rows = torch.arange(batch, device=query.device)
+    dropped = guided > guided.diagonal()[:, None]
+    for block in (1, 2):  # no row is its own negative
+        dropped.diagonal(block * batch).fill_(True)
+    return F.cross_entropy(cosines(query, key).masked_fill(dropped, -math.inf) / temperature, rows)
