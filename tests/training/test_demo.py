@@ -38,20 +38,23 @@ def cells(out, start):
 
 def test_the_demo_shows_the_loss_and_then_the_run_beside_an_untrained_encoder(wcl, tmp_path):
     run = tmp_path / "demo"
-    out = wcl("demo", "--epochs", 10, "--out", run)
+    out = wcl("demo", "--out", run)
+    assert "its distance variant" in out and "did not help" not in out
     assert out.index("Back end: torch") < out.index("dense formula, ms") < out.index("Untrained")
     errors = re.search(r"(\S+) in the loss, (\S+) in its gradient", out).groups()
     assert all(0 < float(error) < 1e-5 for error in errors)
     fused_time, dense_time, fused_memory, dense_memory = (float(cell.replace(",", "")) for cell in cells(out, "2,048"))
     assert min(fused_time, dense_time, fused_memory) > 0 and dense_memory > 3 * fused_memory
 
-    wcl("train", "digits", "--epochs", 0, "--out", tmp_path / "untrained")
+    wcl("train", "demo", "--epochs", 0, "--out", tmp_path / "untrained")
     wcl("evaluate", tmp_path / "untrained")
-    untrained, trained = cells(out, "Untrained"), cells(out, "WCL, 90 steps")
+    untrained, trained = cells(out, "Untrained"), cells(out, "WCL, 405 steps")
     for row, folder in ((untrained, tmp_path / "untrained"), (trained, run)):
         probes = json.loads((folder / "results.json").read_text())["probes"].values()
         assert row[1:] == [f"{probe[key]:.1%}" for probe in probes for key in ("accuracy", "worst_group_accuracy")]
-    assert float(trained[0][:-1]) > float(untrained[0][:-1]) + 5  # it has learnt to match views
+    gains = [float(after[:-1]) - float(before[:-1]) for before, after in zip(untrained, trained, strict=True)]
+    views_matched, _, worst_group, *_ = gains
+    assert views_matched > 5 and worst_group > 15 and min(gains) > 0
     assert [1 < float(cell) < 2 for cell in cells(out, "0-4 on blue")] == [True] * 4
     for name in demo.PICTURES:
         assert str(run / name) in out
@@ -98,6 +101,15 @@ def test_other_settings_are_refused_before_anything_is_measured(wcl, tmp_path):
     measured.assert_not_called()
 
 
+def test_an_earlier_releases_demo_is_shown_again(wcl, monkeypatch, tmp_path):
+    monkeypatch.setattr(demo, "_show_loss", lambda *_: {})
+    wcl("train", "digits", "--max-steps", 1, "--out", tmp_path)
+    encoder = (tmp_path / "encoder.pt").read_bytes()
+    assert "its similarity variant" in wcl("demo", "--max-steps", 1, "--out", tmp_path)
+    assert "earlier release's demo" in wcl.warnings[0]
+    assert (tmp_path / "encoder.pt").read_bytes() == encoder
+
+
 def test_a_group_is_drawn_in_the_colour_of_its_name():
     colours = group_colours(["0-4 on green", "0-4 on blue", "5-9 on green", "5-9 on blue"])
     assert len(set(colours)) == 4
@@ -113,7 +125,7 @@ def test_demo_steps_on_triton_match_the_reference(tmp_path, capsys):
     out = capsys.readouterr().out
     assert "Back end: triton" in out
     assert ("dense formula, ms" in out) == ("loss.png" in out) == torch.cuda.is_available()
-    assert main(["train", "digits", *flags, "--backend", "reference", "--out", str(tmp_path / "reference")]) == 0
+    assert main(["train", "demo", *flags, "--backend", "reference", "--out", str(tmp_path / "reference")]) == 0
     for key in ("loss", "biased_loss", "top1_accuracy"):
         ours, right = ([record[key] for record in read_metrics(tmp_path / name)] for name in ("triton", "reference"))
         assert len(ours) == 3

@@ -4,12 +4,14 @@ import json
 
 import pytest
 import torch
+import torchvision
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 from wcl_train.data import Data, Split, read_data
 from wcl_train.evaluation.probe import balancing_weights, fit_probe
 from wcl_train.evaluation.scores import score
+from wcl_train.evaluation.summary import verdict
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe
 from wcl_train.training.features import extract, knn_predict
@@ -94,6 +96,48 @@ def test_the_probe_flag_picks_the_top_level_and_both_are_kept(wcl, tmp_path):
         results = json.loads((tmp_path / "results.json").read_text())
         assert results["groups"] == results["probes"][probe]["groups"]
     assert results["probes"]["balanced"]["worst_group_accuracy"] > results["probes"]["paper"]["worst_group_accuracy"]
+
+
+def test_the_scores_from_before_training_are_those_of_a_run_of_no_steps(wcl, tmp_path):
+    results, printed = {}, {}
+    for steps in (0, 1):
+        wcl("train", "digits", "--epochs", steps, "--seed", 3, "--out", run := tmp_path / str(steps))
+        printed[steps] = wcl("evaluate", run)
+        results[steps] = json.loads((run / "results.json").read_text())
+    assert results[1]["before_training"] == results[0]["probes"] != results[1]["probes"]
+    assert printed[0].splitlines()[0].replace("Paper probe", "  before training") == printed[1].splitlines()[1]
+    assert "before training" not in printed[0] + wcl("evaluate", run, "--no-before")
+
+
+def test_a_run_that_learnt_nothing_is_told_so(wcl, tmp_path):
+    wcl("train", "digits", "--max-steps", 1, "--lr", 1e-30, "--out", tmp_path)
+    assert "Training did not help: the balanced probe's" in wcl("evaluate", tmp_path, "--probe", "balanced")
+
+
+@pytest.mark.parametrize(
+    ("average", "worst", "expected"),
+    [
+        (0.8, 0.4, ""),
+        (0.8, 0.2, "Training did not help the worst-group accuracy: the paper probe's worst-group accuracy went from"),
+        (0.6, 0.4, "Training did not help the average accuracy: the paper probe's average accuracy went from 70.0% to"),
+    ],
+)
+def test_the_verdict_names_the_score_that_did_not_rise(average, worst, expected):
+    before, after = ({"paper": {"accuracy": a, "worst_group_accuracy": w}} for a, w in ((0.7, 0.3), (average, worst)))
+    text = verdict({"probe": "paper", "before_training": before, "probes": after})
+    assert text.startswith(expected) and bool(text) == bool(expected)
+
+
+def test_a_run_whose_pretrained_weights_are_gone_is_still_scored(wcl, folder, tmp_path):
+    torch.save(torchvision.models.resnet18().state_dict(), start := tmp_path / "start.pt")
+    flags = ["--data", folder, "--pretrained", "--weights", start, "--image-size", 8, "--batch-size", 4]
+    wcl("train", "simclr-small", "--model", "resnet18", *flags, "--max-steps", 1, "--out", run := tmp_path / "run")
+    assert "before training" in wcl("evaluate", run)
+    start.unlink()
+    out = wcl("evaluate", run)
+    assert "average accuracy" in out and "before training" not in out
+    assert "no scores from before training" in wcl.warnings[0] and "start.pt is missing" in wcl.warnings[0]
+    (run / "checkpoint.pt").unlink()  # pytest keeps its folders
 
 
 def test_evaluation_follows_moved_data_but_refuses_other_data(wcl, folder, tmp_path):

@@ -33,7 +33,7 @@ def tiny(waterbirds, out):
     return [*flags.split(), "--probe-epochs", 2, "--data", waterbirds, "--out", out]
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.startswith("shortcut")])  # see test_shortcut
 def test_every_experiment_writes_its_table_and_figures(name, wcl, waterbirds, tmp_path):
     rows, runs, figures, text = EXPECTED[name]
     wcl("experiment", name, "--seeds", 1, *tiny(waterbirds, out := tmp_path / "out"))

@@ -38,6 +38,8 @@ def test_flags_beat_the_file_and_the_file_beats_what_it_extends(tmp_path):
         ("frozen_stages = 1", "would freeze random weights"),
         ("test_share = 0.9", "leave nothing to train on"),
         ("black_level = 5", "must be above black_level"),
+        ("agreement = 0.5", "agreement applies to data sets whose backgrounds wcl makes, not to 'folder'"),
+        ("data_seed = 1", "data_seed applies to digits and cifar10-tinted"),
         ('method = "moco"', "method must be one of wcl, dcl"),
         ('model = "mlp"\npretrained = true', "need a ResNet"),
         ('weights = "hf:timm/resnet18.a1_in1k"', "has no effect without pretrained"),

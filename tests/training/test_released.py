@@ -56,7 +56,7 @@ def test_the_finished_run_is_left_alone_and_scores_as_it_did(released, wcl):
     assert {path: path.read_bytes() for path in files} == files
 
     before = json.loads(files[run / "results.json"])
-    wcl("evaluate", run)
+    assert "before training: average accuracy" in wcl("evaluate", run)
     now = json.loads((run / "results.json").read_text())
     assert now.keys() >= before.keys()
     assert (now["step"], now["finished"], now["settings"]) == (18, True, before["settings"])

@@ -16,7 +16,7 @@ from wcl_train import __main__ as entry
 from wcl_train.data import augment, read_data
 from wcl_train.data.pipeline import Batch
 from wcl_train.errors import UserError
-from wcl_train.recipe import METHODS, Recipe
+from wcl_train.recipe import METHODS, TWO_ENCODERS, Recipe
 from wcl_train.recipe_files import load_recipe, packaged_recipes
 from wcl_train.support.world import World
 from wcl_train.training import learner
@@ -34,11 +34,14 @@ RECIPES = {
     "cifar10": ("cifar10", 2, "--image-size 8 --model resnet18"),
     "cifar100": ("cifar100", 2, "--model convnet --no-small-stem"),
     "cifar10-backgrounds": ("cifar_folders", 4, "--model convnet --no-pretrained --frozen-stages 0"),
+    "demo": (None, 4, "--image-size 8"),
     "digits": (None, 4, "--image-size 8"),
     "fashion-mnist": ("fashion_mnist", 10, ""),
     "folder": ("folder", 2, "--image-size 72 --model convnet"),
     "imagenet100": ("imagenet", 3, "--no-pretrained --class-count 3 --model convnet"),
     "imagenet100-notebook": ("imagenet", 3, "--no-pretrained --class-count 3 --model convnet"),
+    "shortcut-cifar10": ("cifar_folders", 4, ""),
+    "shortcut-digits": (None, 4, "--image-size 8"),
     "simclr-imagenet": ("imagenet", 3, ""),
     "simclr-small": ("folder", 2, ""),
     "stl10": ("stl10", 2, "--model convnet --no-small-stem"),
@@ -69,7 +72,7 @@ def test_every_recipe_trains_and_evaluates(name, wcl, request, tmp_path):
 def test_every_method_lowers_its_loss(method, wcl, tmp_path):
     wcl("train", "digits", "--method", method, "--epochs", 3, "--log-every", 9, "--out", tmp_path)
     assert losses(tmp_path)[2] < losses(tmp_path)[0]
-    if method == "wcl":
+    if method in TWO_ENCODERS:
         assert losses(tmp_path, "biased_loss")[2] < losses(tmp_path, "biased_loss")[0]
 
 
@@ -116,11 +119,10 @@ def test_the_oracle_counts_the_other_class_on_the_anchors_background_twice(tempe
     torch.testing.assert_close(*(torch.autograd.grad(each, z) for each in (loss, expected)), rtol=1e-4, atol=1e-5)
 
 
-def test_the_oracle_needs_an_attribute(wcl, folder, tmp_path):
-    error = wcl(
-        "train", "folder", "--data", folder, *TINY, "--method", "oracle-weight", "--out", tmp_path / "run", fails=True
-    )
-    assert "needs an attribute" in error
+@pytest.mark.parametrize("method", ["oracle-weight", "attribute-oracle"])
+def test_an_oracle_needs_an_attribute(method, wcl, folder, tmp_path):
+    error = wcl("train", "folder", "--data", folder, *TINY, "--method", method, "--out", tmp_path / "run", fails=True)
+    assert f"the {method} method needs an attribute" in error
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,9 @@ def test_metrics_reach_json_lines_and_tensorboard(wcl, tmp_path):
     assert [event.value for event in events] == pytest.approx(losses(tmp_path))
 
 
-@pytest.mark.parametrize("keys", [{}, {"optimizer": "lars", "micro_batch": 4}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"optimizer": "lars", "micro_batch": 4}, {"method": "reversed-weight", "noise": 0.1}]
+)
 def test_a_step_reads_no_value_from_the_device(keys, monkeypatch):
     """Meta tensors have no values, so reading one raises. Gradient caching's check of its replay does read one."""
     monkeypatch.setattr("wcl_fast.caching.drift.Drift.check", lambda _: None)

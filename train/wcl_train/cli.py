@@ -46,6 +46,8 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = add("evaluate", "score a run with linear probes on its frozen encoder", RUN_KEYS + PROBE_KEYS)
     evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
     evaluate.add_argument("--probe", choices=PROBES, default="paper", help="probe at the top level of results.json")
+    before_help = "also score the encoder as it was before training, which doubles the time; default: on"
+    evaluate.add_argument("--before", action=argparse.BooleanOptionalAction, default=True, help=before_help)
 
     weights = add("weights", "show which negatives a WCL run weighs most", RUN_KEYS)
     weights.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
@@ -60,8 +62,11 @@ def build_parser() -> argparse.ArgumentParser:
     experiment = add("experiment", "run a grid over seeds and write its table and plots", set(KEYS) - {"method"})
     titles = "; ".join(f"{name}: {each.title}" for name, each in EXPERIMENTS.items())
     experiment.add_argument("name", choices=EXPERIMENTS, metavar="NAME", help=titles)
-    experiment.add_argument("--recipe", help=f"{recipe_help}; default: the paper's")
-    experiment.add_argument("--seeds", type=int, default=3, metavar="N", help="seeds, counted from --seed; default: 3")
+    experiment.add_argument("--recipe", help=f"{recipe_help}; default: the experiment's own")
+    seeds_help = "seeds, counted from --seed; default: 3, and for shortcut 10 from seed 100"
+    experiment.add_argument("--seeds", type=int, metavar="N", help=seeds_help)
+    settings_help = "for shortcut: the file of a shortcut-search; default: the settings stored for the data set"
+    experiment.add_argument("--settings", type=Path, metavar="FILE", help=settings_help)
     experiment.add_argument("--out", type=Path, metavar="DIR", help="default: runs/RECIPE-experiments")
 
     throughput = add("throughput", "measure the input pipeline's images per second, without a model", KEYS)

@@ -10,13 +10,14 @@ import torch
 from wcl_train.data import load_data
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.data.summary import report_data
-from wcl_train.demo import run_demo
+from wcl_train.demo import demo_recipe, run_demo
 from wcl_train.errors import UserError, warn
 from wcl_train.evaluation import embed as embedding
 from wcl_train.evaluation import scores
 from wcl_train.evaluation.plots import write_weight_report
+from wcl_train.evaluation.summary import describe
 from wcl_train.evaluation.weights import analyse_weights
-from wcl_train.experiments import EXPERIMENTS, run_experiment
+from wcl_train.experiments import find_experiment, run_experiment
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe, with_absolute_paths
 from wcl_train.support.world import World, join_world, pick_device
@@ -27,7 +28,7 @@ from wcl_train.training.run_folder import RunFolder
 
 
 def demo(out: Path, overrides: dict[str, Any]) -> None:
-    recipe = load_recipe("digits", overrides)
+    recipe = demo_recipe(out, overrides)
     with join_world(recipe.device) as world:
         run_demo(recipe, out, world)
 
@@ -46,14 +47,14 @@ def train(recipe: str, out: Path | None, overrides: dict[str, Any]) -> None:
             print(f"The encoder is in {RunFolder(out).encoder}. To score it: wcl evaluate {out}{labels}")
 
 
-def evaluate(run: Path, probe: str, overrides: dict[str, Any]) -> None:
+def evaluate(run: Path, probe: str, before: bool, overrides: dict[str, Any]) -> None:
     folder = RunFolder(run)
     recipe = _recipe_here(folder, overrides)
     with join_world(recipe.device) as world:
         data = load_data(recipe, world)
         if world.is_writer:
             report_data(recipe, data)
-            print(scores.describe(scores.evaluate(folder, recipe, data, world.device, probe)))
+            print(describe(scores.evaluate(folder, recipe, data, world.device, probe, before=before)))
             print(f"Wrote {folder.results}")
 
 
@@ -92,17 +93,24 @@ def embed(run: Path, out: Path, split: str | None, overrides: dict[str, Any]) ->
     print(f"Wrote {out}: {', '.join(arrays)} for {count:,} images, with {width} features each")
 
 
-def experiment(name: str, recipe: str | None, seeds: int, out: Path | None, overrides: dict[str, Any]) -> None:
+def experiment(
+    name: str, recipe: str | None, seeds: int | None, settings: Path | None, out: Path | None, overrides: dict[str, Any]
+) -> None:
+    chosen = find_experiment(name, settings)
+    seeds = chosen.seeds if seeds is None else seeds
     if seeds < 1:
         raise UserError(f"--seeds must be at least 1, not {seeds}")
-    recipe = recipe or EXPERIMENTS[name].recipe
+    recipe = recipe or chosen.recipe
+    if chosen.first_seed is not None:
+        overrides = {"seed": chosen.first_seed} | overrides
     base = load_recipe(recipe, overrides)
-    cells = EXPERIMENTS[name].cells(base)
-    if varied := [key for key in overrides if sum(key in cell.changes for cell in cells) > 1 and key != "epochs"]:
+    cells = chosen.cells(base)
+    refusable = [key for key in overrides if key not in ("epochs", "agreement")]  # only controls set these two
+    if varied := [key for key in refusable if sum(key in cell.keys(base.seed) for cell in cells) > 1]:
         raise UserError(f"the {name} experiment sets {varied[0]} itself; leave out --{varied[0].replace('_', '-')}")
     out = out or Path("runs", f"{Path(recipe).stem}-experiments")
     with join_world(base.device) as world:
-        run_experiment(name, base, range(base.seed, base.seed + seeds), out, world)
+        run_experiment(name, chosen, base, range(base.seed, base.seed + seeds), out, world)
 
 
 def throughput(recipe: str, steps: int, overrides: dict[str, Any]) -> None:

@@ -16,10 +16,12 @@ DATASETS = (
     "cifar10",
     "cifar100",
     "cifar10-backgrounds",
+    "cifar10-tinted",
     "stl10",
     "fashion-mnist",
     "digits",
 )
+REDRAWN = ("digits", "cifar10-tinted")  # the data sets that `data_seed` and `agreement` make anew
 METHODS = (
     "wcl",
     "dcl",
@@ -30,7 +32,11 @@ METHODS = (
     "supervised",
     "constant-weight",
     "oracle-weight",
+    "reversed-weight",
+    "guide-weight",
+    "attribute-oracle",
 )
+TWO_ENCODERS = ("wcl", "reversed-weight", "guide-weight")  # the methods that also train a biased encoder
 MODELS = ("resnet18", "resnet50", "convnet", "mlp")
 TIMM = "timm:"  # starts the name of a model from timm
 # Larger values only overflow inside PyTorch.
@@ -51,6 +57,8 @@ class Recipe:
     class_count: int = key(0, "number of classes the data must have; 0 accepts any", "[0, inf)")
     target: str = key("Attractive", "CelebA attribute to predict")
     attribute: str = key("Male", "CelebA attribute that splits each class into groups")
+    agreement: float = key(0.95, "share of a made-up data set's backgrounds that follow the class", "[0, 1]")
+    data_seed: int = key(0, f"seed of the images that {' and '.join(REDRAWN)} make", "[0, 4294967296)")
     test_split: str = key("test", "split that the probe is scored on", ("test", "val"), free=True)
     test_share: float = key(0.2, "share of each group for testing, if a table has no split column", "(0, 1)", free=True)
     val_share: float = key(0.1, "the same for validation", "[0, 1)", free=True)
@@ -68,6 +76,7 @@ class Recipe:
     color_strength: float = key(0.0, "SimCLR's s: jitter of 0.8 s (hue 0.2 s) on 80 percent of the views", "[0, 2.5]")
     grey: float = key(0.0, "probability of dropping the colour", "[0, 1]")
     blur: float = key(0.0, "probability of a Gaussian blur", "[0, 1]")
+    noise: float = key(0.0, "standard deviation of Gaussian noise on pixels that run from 0 to 1", "[0, 1]")
     auto_augment: str = key("none", "AutoAugment policy", ("none", "imagenet", "cifar10"))
     # Model
     model: str = key("resnet18", f"encoder: {', '.join(MODELS)} or {TIMM}NAME")
@@ -77,7 +86,7 @@ class Recipe:
     frozen_stages: int = key(0, "first stages of a pretrained encoder that do not train, counting its stem", "[0, inf)")
     feature_dim: int = key(0, "width of a linear layer that ends the encoder; 0 for none", WIDTH)
     head_hidden: int = key(512, "hidden width of the projection head; 0 for none", WIDTH)
-    embedding_dim: int = key(128, "width of the embeddings that the loss sees", "[1, 4096]")
+    embedding_dim: int = key(128, "width that the loss sees; 0, with head_hidden 0, for no head", "[0, 4096]")
     # Loss
     method: str = key("wcl", "training objective", METHODS)
     temperature: float = key(0.5, "temperature", "(0, inf)")
@@ -86,6 +95,7 @@ class Recipe:
     difficulty: str = key("similarity", "WCL's difficulty score", ("similarity", "distance"))
     bias_negatives: str = key("sum", "how the bias-amplifying loss pools negatives", ("sum", "mean"))
     negative_weight: float = key(1.5, "weight of every negative in the constant-weight control", "(0, inf)")
+    weight_strength: float = key(4.0, "k of reversed-weight, guide-weight and attribute-oracle", "(0, 50]")
     margin: float = key(0.4, "margin of the triplet loss", "[0, inf)")
     mining: str = key("all", "negatives of nt-logistic and margin-triplet", ("all", "semi_hard"))
     backend: str = key("auto", "back end of the loss", ("auto", "triton", "torch", "reference"), free=True)
@@ -98,7 +108,7 @@ class Recipe:
     optimizer: str = key("adam", "optimiser", ("adam", "sgd", "lars"))
     dcl_optimizer: str = key("shared", "authors gives the dcl method plain SGD at 0.001", ("shared", "authors"))
     lr: float = key(1e-3, "learning rate", RATE)
-    biased_lr: float = key(1e-3, "learning rate of WCL's biased encoder", RATE)
+    biased_lr: float = key(1e-3, "learning rate of the biased encoder", RATE)
     scale_lr: bool = key(False, "multiply both learning rates by batch_size / 256")
     momentum: float = key(0.9, "momentum of SGD and LARS", "[0, 1)")
     weight_decay: float = key(1e-6, "weight decay", "[0, 1e6]")
@@ -141,6 +151,10 @@ class Recipe:
                 f"split_by names a column of your own table, and the {self.dataset} data set has none; "
                 "list the images in a table, or give --split-by ''"
             )
+        if self.agreement != Recipe.agreement and self.dataset not in (*REDRAWN, "cifar10-backgrounds"):
+            raise UserError(f"agreement applies to data sets whose backgrounds wcl makes, not to {self.dataset!r}")
+        if self.data_seed and self.dataset not in REDRAWN:
+            raise UserError(f"data_seed applies to {' and '.join(REDRAWN)}, not to {self.dataset!r}")
         if self.test_share + self.val_share >= 1:
             raise UserError(f"test_share {self.test_share} and val_share {self.val_share} leave nothing to train on")
         if (self.black_level or self.white_level) and self.white_level <= self.black_level:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from wcl_train.data.backgrounds import read_cifar_backgrounds
+from wcl_train.data.backgrounds import read_cifar_backgrounds, read_cifar_tinted
 from wcl_train.data.digits import read_digits
 from wcl_train.data.folders import read_folders
 from wcl_train.data.grouped import read_celeba, read_waterbirds
@@ -32,6 +32,7 @@ READERS = FILE_READERS | {
     "cifar10": read_cifar,
     "cifar100": read_cifar,
     "cifar10-backgrounds": read_cifar_backgrounds,
+    "cifar10-tinted": read_cifar_tinted,
     "stl10": read_stl10,
     "fashion-mnist": read_fashion_mnist,
     "digits": read_digits,

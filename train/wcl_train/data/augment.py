@@ -41,6 +41,8 @@ def _augment(images: Tensor, recipe: Recipe, cropped: bool) -> Tensor:
         x = torch.lerp(x, luma(x), _chance(x, recipe.grey).float())
     if recipe.blur:
         x = torch.lerp(x, blur(x, _uniform(x, 0.1, 2.0)), _chance(x, recipe.blur).float())
+    if recipe.noise:
+        x = x.add(torch.randn(x.shape, device=x.device), alpha=recipe.noise).clamp_(0, 1)
     return (255 * x).round().byte()
 
 

@@ -15,15 +15,17 @@ from wcl_train.data.duplicates import warn_of_duplicates
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.demo import loss
 from wcl_train.demo.plots import Costs, plot_costs, plot_samples
-from wcl_train.errors import UserError
+from wcl_train.errors import UserError, warn
 from wcl_train.evaluation import scores
 from wcl_train.evaluation.plots import write_weight_report
+from wcl_train.evaluation.summary import verdict
 from wcl_train.evaluation.weights import BATCH_SIZE, analyse_weights
 from wcl_train.recipe import Recipe
+from wcl_train.recipe_files import load_recipe
 from wcl_train.support.tables import Entry, Table
 from wcl_train.support.world import World
 from wcl_train.training.methods import check_method
-from wcl_train.training.models import Network, build_networks
+from wcl_train.training.models import Network, starting_network
 from wcl_train.training.run_folder import RunFolder
 from wcl_train.training.trainer import train
 
@@ -40,11 +42,24 @@ DIGITS = (
     "The task is to tell the handwritten digits 0-4 from 5-9. In 95% of the training images the background,\n"
     "green or blue, gives the answer away. In the test images it does not."
 )
+VARIANTS = {
+    "similarity": "the library's default.\nIt favours negatives that the biased encoder finds unlike the anchor",
+    "distance": "not the library's default.\nIt favours negatives that the biased encoder finds like the anchor",
+}
 MEANING = """\
 "Views matched" is what the loss trains: how often a test image's view is nearest to its other view, in one batch.
 The rest are test accuracies of a linear classifier on the encoder's features. Its worst group is poor when it leans
 on the bias, and the balanced classifier is told the groups. These vary by several points with --seed, so one run
-ranks nothing: `wcl experiment` compares methods over seeds."""
+ranks no methods: `wcl experiment shortcut` compares them over seeds."""
+
+
+def demo_recipe(out: Path, overrides: dict[str, Any]) -> Recipe:
+    """Earlier releases trained the `digits` recipe, and a folder that holds their demo goes on with it."""
+    recipe, run = load_recipe("demo", overrides), RunFolder(out)
+    if run.holds(recipe) or not run.holds(earlier := load_recipe("digits", overrides)):
+        return recipe
+    warn(f"{out} holds an earlier release's demo, which is shown again. For today's, delete it or give another --out")
+    return earlier
 
 
 def run_demo(recipe: Recipe, out: Path, world: World) -> None:
@@ -60,6 +75,7 @@ def run_demo(recipe: Recipe, out: Path, world: World) -> None:
         print(f"\n2. Training with it, on {len(data.train):,} images\n", flush=True)
         if recipe.dataset == "digits":
             print(DIGITS, end="\n\n", flush=True)
+        print(f"WCL runs in its {recipe.difficulty} variant, which is {VARIANTS[recipe.difficulty]}.\n", flush=True)
     train(recipe, data, out, world)
     if not world.is_writer:
         return
@@ -115,14 +131,13 @@ def _show_scores(run: RunFolder, trained: Network, recipe: Recipe, data: Data, d
         accuracies = [probes[probe][key] for probe in scores.PROBES for key in ("accuracy", "worst_group_accuracy")]
         return [name, *(f"{share:.1%}" for share in (_views_matched(network, recipe, data, device), *accuracies))]
 
-    start = build_networks(recipe, len(data.class_names), device, fresh=True)["main"].eval()
-    results = scores.evaluate(run, recipe, data, device)
-    rows = [
-        row("Pretrained start" if recipe.pretrained else "Untrained", start, scores.probe_scores(start, recipe, data)),
-        row(f"WCL, {results['step']:,} steps", trained, results["probes"]),
-    ]
+    results = scores.evaluate(run, recipe, data, device, before=True)
+    rows = [row(f"WCL, {results['step']:,} steps", trained, results["probes"])]
+    if before := results["before_training"]:
+        start = starting_network(recipe, "main", len(data.class_names), device).eval()
+        rows.insert(0, row("Pretrained start" if recipe.pretrained else "Untrained", start, before))
     header = ["Encoder", "Views matched", "Average", "Worst group", "Average, balanced", "Worst group, balanced"]
-    print(f"\n{Table(header, rows).plain()}\n\n{MEANING}")
+    print("\n" + "\n\n".join(filter(None, [Table(header, rows).plain(), verdict(results), MEANING])))
 
 
 @torch.no_grad()

@@ -6,21 +6,26 @@ import torch
 from torch import Tensor
 
 from wcl_train.data import Data
-from wcl_train.errors import UserError
+from wcl_train.errors import UserError, warn
 from wcl_train.evaluation.probe import balancing_weights, fit_probe
 from wcl_train.recipe import Recipe
 from wcl_train.support.storage import write_json
 from wcl_train.support.text import readable
 from wcl_train.training.features import extract
-from wcl_train.training.models import Network
+from wcl_train.training.models import Network, starting_network
 from wcl_train.training.run_folder import FORMAT, RunFolder
 
 PROBES = ("paper", "balanced")
 PROBE_KEYS = ("test_split", "probe_optimizer", "probe_lr", "probe_epochs", "probe_standardize")
 
 
-def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, probe: str = "paper") -> dict[str, Any]:
-    """Fit both probes and write `results.json`, whose top level repeats the scores of `probe`."""
+def evaluate(
+    run: RunFolder, recipe: Recipe, data: Data, device: torch.device, probe: str = "paper", *, before: bool = False
+) -> dict[str, Any]:
+    """Fit both probes and write `results.json`, whose top level repeats the scores of `probe`.
+
+    With `before`, they are also fitted to the encoder that the run started with.
+    """
     if not data.labelled:
         raise UserError(
             f"scores need labels, and {recipe.data} has none. Give --data a table or class folders, "
@@ -38,6 +43,7 @@ def evaluate(run: RunFolder, recipe: Recipe, data: Data, device: torch.device, p
         "probe": probe,
         **scores[probe],
         "probes": scores,
+        "before_training": _scores_before_training(recipe, data, device) if before and step else None,
         "data": recipe.data,
         "settings": probe_settings(recipe, data),
     }
@@ -68,6 +74,16 @@ def probe_scores(network: Network, recipe: Recipe, data: Data) -> dict[str, dict
     if recipe.method == "supervised":
         scores["classifier"] = score(extract(network, data.test, recipe, head=True).argmax(1), data)
     return scores
+
+
+def _scores_before_training(recipe: Recipe, data: Data, device: torch.device) -> dict[str, dict[str, Any]] | None:
+    """Pretrained weights may be out of reach by now, which must not cost the user the run's own scores."""
+    try:
+        scores = probe_scores(starting_network(recipe, "main", len(data.class_names), device), recipe, data)
+    except UserError as error:
+        warn(f"there are no scores from before training, because {error}")
+        return None
+    return {name: scores[name] for name in PROBES}
 
 
 def is_evaluated(run: RunFolder, recipe: Recipe, data: Data) -> bool:
@@ -104,17 +120,3 @@ def score(predictions: Tensor, data: Data) -> dict[str, Any]:
         "worst_group": worst,
         "groups": groups,
     }
-
-
-def describe(results: dict[str, Any]) -> str:
-    lines = [] if results["finished"] else [f"The run is not finished; these scores are for step {results['step']}."]
-    for name, scores in results["probes"].items():
-        title = "Trained classifier" if name == "classifier" else f"{name.capitalize()} probe"
-        weighted, worst = scores["train_weighted_accuracy"], scores["worst_group"]
-        by_shares = "" if weighted is None else f" ({weighted:.1%} by training shares)"
-        size = scores["groups"][worst]["count"]
-        lines.append(
-            f"{title}: average accuracy {scores['accuracy']:.1%}{by_shares}, "
-            f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({worst}, {size:,} images)"
-        )
-    return "\n".join(lines)

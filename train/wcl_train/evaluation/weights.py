@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +38,13 @@ class WeightHistogram:
 
     def __add__(self, other: "WeightHistogram") -> "WeightHistogram":
         return replace(self, counts=self.counts + other.counts, sums=self.sums + other.sums)
+
+
+class AttributeMeans(NamedTuple):
+    """The mean weight of the negatives that share their anchor's attribute, and of the others."""
+
+    same: float
+    other: float
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,13 @@ def weight_table(histograms: Sequence[WeightHistogram]) -> Table:
     means = torch.stack([histogram.means for histogram in histograms], -1).tolist()
     rows = [[anchor, *row] for anchor, row in zip(histograms[0].anchors, means, strict=True)]
     return Table(["Anchor", *histograms[0].negatives], rows, digits=2)
+
+
+def means_by_attribute(histogram: WeightHistogram, data: Data) -> AttributeMeans:
+    attributes, (_, kinds) = torch.tensor(data.group_attributes), _kinds_of_negative(data)
+    shared = torch.zeros_like(histogram.sums, dtype=torch.bool).scatter(1, kinds, attributes[:, None] == attributes)
+    same, other = ((histogram.sums[cells].sum() / histogram.counts[cells].sum()).item() for cells in (shared, ~shared))
+    return AttributeMeans(same, other)
 
 
 def _kinds_of_negative(data: Data) -> tuple[list[str], Tensor]:

@@ -1,7 +1,9 @@
-"""The papers' tables and figures, each as a grid of runs and a report."""
+"""The experiments, our own and the papers', each as a grid of runs and a report."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from wcl_train.data import load_data
@@ -9,7 +11,8 @@ from wcl_train.data.summary import report_data
 from wcl_train.errors import UserError
 from wcl_train.evaluation.scores import evaluate, is_evaluated
 from wcl_train.experiments import cosines, grids, reports
-from wcl_train.experiments.results import Grid, Report
+from wcl_train.experiments.results import Grid, Report, data_keys
+from wcl_train.experiments.shortcut import comparison, search
 from wcl_train.recipe import Recipe
 from wcl_train.support.storage import write_text
 from wcl_train.support.tables import write_csv
@@ -23,12 +26,20 @@ from wcl_train.training.trainer import train
 @dataclass(frozen=True)
 class Experiment:
     title: str
-    recipe: str  # the one that the paper's result is for
+    recipe: str  # by default; for a paper's experiment, the one that its result is for
     cells: Callable[[Recipe], list[grids.Cell]]
     report: Callable[[Grid], Report]
+    seeds: int = 3  # by default
+    first_seed: int | None = None  # by default, if not the recipe's seed
 
 
 EXPERIMENTS = {
+    "shortcut": Experiment(
+        "Weights against a shortcut", "shortcut-digits", comparison.cells, comparison.report, seeds=10, first_seed=100
+    ),
+    "shortcut-search": Experiment(
+        "Settings for the shortcut experiment", "shortcut-digits", search.cells, search.report
+    ),
     "controls": Experiment("WCL beside its controls", "cifar10-backgrounds", grids.controls, reports.controls),
     "methods": Experiment("Average and worst-group accuracy", "imagenet100", grids.methods, reports.methods),
     "weights": Experiment("WCL's weights by group", "waterbirds", grids.weights, reports.weights),
@@ -43,9 +54,23 @@ EXPERIMENTS = {
 }
 
 
-def run_experiment(name: str, base: Recipe, seeds: Sequence[int], out: Path, world: World) -> None:
+def find_experiment(name: str, settings: Path | None) -> Experiment:
+    """`settings` is a search's file, to be used in place of the stored settings."""
+    if settings is None:
+        return EXPERIMENTS[name]
+    if name != "shortcut":
+        raise UserError(f"only the shortcut experiment takes --settings, and {name} does not")
+    cells, report = (
+        partial(comparison.cells, settings_file=settings),
+        partial(comparison.report, settings_file=settings),
+    )
+    return replace(EXPERIMENTS[name], cells=cells, report=report)
+
+
+def run_experiment(
+    name: str, experiment: Experiment, base: Recipe, seeds: Sequence[int], out: Path, world: World
+) -> None:
     """Train and evaluate whatever is not finished, a whole seed at a time, then write the report."""
-    experiment = EXPERIMENTS[name]
     grid = Grid(base, experiment.cells(base), seeds, load_data(base, world), world.device, out)
     runs = [(grid.run(cell, seed), cell.recipe(base, seed)) for seed in seeds for cell in grid.cells]
     if not grid.data.labelled:
@@ -56,32 +81,39 @@ def run_experiment(name: str, base: Recipe, seeds: Sequence[int], out: Path, wor
         for run, recipe in runs:
             run.check(recipe)
         report_data(base, grid.data)
-    for run, recipe in runs:
-        train(recipe, grid.data, run.path, world)
-        if world.is_writer and not is_evaluated(run, recipe, grid.data):
-            evaluate(run, recipe, grid.data, world.device)
+    for _, alike in groupby(runs, lambda each: data_keys(each[1])):
+        data = None  # loaded once for the runs that share it
+        for run, recipe in alike:
+            data = data or grid.data_for(recipe, world)
+            train(recipe, data, run.path, world)
+            if world.is_writer and not is_evaluated(run, recipe, data):
+                evaluate(run, recipe, data, world.device)
     if world.is_writer:
-        _write_report(name, grid)
+        _write_report(name, experiment, grid)
 
 
-def _write_report(name: str, grid: Grid) -> None:
-    report = EXPERIMENTS[name].report(grid)
+def _write_report(name: str, experiment: Experiment, grid: Grid) -> None:
+    report = experiment.report(grid)
     report.table.write_csv(grid.out / f"{name}.csv")
     _write_runs(grid, grid.out / f"{name}-runs.csv")
-    parts = [f"# {EXPERIMENTS[name].title}", _scale(grid), report.table.markdown(), report.note, *_collapsed(grid)]
+    scale = _scale(grid, "error" if report.table.gives_errors else "deviation")
+    parts = [f"# {experiment.title}", scale, report.table.markdown(), report.note, *_collapsed(grid)]
     if report.differences:
         report.differences.write_csv(grid.out / f"{name}-paired.csv")
         how = "Mean ± standard error." if len(grid.seeds) > 1 else "One seed gives no standard error."
         parts += ["## Differences, paired by seed", how, report.differences.markdown()]
+    for section in report.sections:
+        section.table.write_csv(grid.out / f"{name}-{section.name}.csv")
+        parts += [f"## {section.heading}", section.table.markdown()]
     if report.published:
         parts += ["## Published", report.published.markdown()]
     text = "\n\n".join(parts) + "\n"
     pictures = "".join(f"\n![{figure.stem}]({figure.name})\n" for figure in report.figures)
-    write_text(grid.out / f"{name}.md", f"{text}\n## Figures\n{pictures}")
-    print(f"\n{text}\nWrote {grid.out / name}.md, with its CSV files and figures")
+    write_text(grid.out / f"{name}.md", f"{text}\n## Figures\n{pictures}" if pictures else text)
+    print(f"\n{text}\nWrote {grid.out / name}.md, with its CSV files{' and figures' if pictures else ''}")
 
 
-def _scale(grid: Grid) -> str:
+def _scale(grid: Grid, spread: str) -> str:
     base, data = grid.base, grid.data
     frozen = f" with {base.frozen_stages} frozen stages" if base.frozen_stages else ""
     limit = f", at most {base.max_steps} steps" if base.max_steps else ""
@@ -90,7 +122,7 @@ def _scale(grid: Grid) -> str:
         f"Data: {base.dataset}, {len(data.train):,} training and {len(data.test):,} test images, {base.image_size} px. "
         f"Model: {'pretrained ' * base.pretrained}`{base.model}`{frozen}, {base.epochs} epochs{limit}, "
         f"batch {base.batch_size}.{optimiser} "
-        f"Mean ± standard deviation over {len(grid.seeds)} seed(s), counted from {grid.seeds[0]}."
+        f"Mean ± standard {spread} over {len(grid.seeds)} seed(s), counted from {grid.seeds[0]}."
     )
 
 

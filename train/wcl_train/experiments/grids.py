@@ -15,13 +15,17 @@ class Cell:
     changes: Mapping[str, Any]
     published: Mapping[str, float] = field(default_factory=dict)  # percent, by key of results.json
     column: str = ""
+    redrawn: bool = False  # each seed also draws its own data
+
+    def keys(self, seed: int) -> dict[str, Any]:
+        return {**self.changes, "data_seed": seed} if self.redrawn else dict(self.changes)
 
     def recipe(self, base: Recipe, seed: int) -> Recipe:
-        return replace(base, **self.changes, seed=seed)
+        return replace(base, **self.keys(seed), seed=seed)
 
     def folder(self, base: Recipe, seed: int) -> str:
         """Named after what differs from `base`, so that experiments share the runs they have in common."""
-        changed = [f"{k}-{v}" for k, v in self.changes.items() if k != "method" and v != getattr(base, k)]
+        changed = [f"{k}-{v}" for k, v in self.keys(seed).items() if k != "method" and v != getattr(base, k)]
         return "-".join([self.changes["method"], *changed, f"seed{seed}"])
 
 

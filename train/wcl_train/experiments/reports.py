@@ -8,8 +8,8 @@ from statistics import fmean
 from wcl_train.evaluation.plots import plot_weights
 from wcl_train.evaluation.weights import analyse_weights, weight_table
 from wcl_train.experiments import plots
-from wcl_train.experiments.grids import CONSTANT, DCL, NT_XENT, UNTRAINED, WCL
-from wcl_train.experiments.results import Grid, Report, differences, tabulated
+from wcl_train.experiments.grids import CONSTANT, DCL, NT_XENT, UNTRAINED, WCL, Cell
+from wcl_train.experiments.results import Columns, Grid, Report, differences, tabulated
 from wcl_train.support.tables import Entry, Table
 
 # heading: the key in results.json, and the probe
@@ -24,18 +24,22 @@ SIMCLR_SETTING = "ResNet-50 on ImageNet"
 
 
 def controls(grid: Grid) -> Report:
-    return _accuracies(grid, "controls")
+    return _against_dcl(grid, "controls")
 
 
 def methods(grid: Grid) -> Report:
     rows: list[list[Entry]] = [[cell.name, *cell.published.values()] for cell in grid.cells if cell.published]
     published = Table(["ResNet-18 on ImageNet-100", "Average", "Worst class"], rows)
-    return replace(_accuracies(grid, "methods"), published=published)
+    return replace(_against_dcl(grid, "methods"), published=published)
 
 
-def _accuracies(grid: Grid, name: str) -> Report:
+def accuracies(grid: Grid, cells: list[Cell]) -> Columns:
     sources = ACCURACIES | {WEIGHTED: ("train_weighted_accuracy", "paper")}
-    scores = {title: {cell.name: grid.scores(cell, *how) for cell in grid.cells} for title, how in sources.items()}
+    return {title: {cell.name: grid.scores(cell, *how) for cell in cells} for title, how in sources.items()}
+
+
+def _against_dcl(grid: Grid, name: str) -> Report:
+    scores = accuracies(grid, grid.cells)
     paired = differences(scores, DCL.name, (WCL.name, CONSTANT.name))
     figures = [grid.out / f"{name}.png", grid.out / f"{name}-paired.png"]
     plots.plot_scores({title: scores[title] for title in ACCURACIES}, figures[0])

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from wcl_train.data import Data
+from wcl_train.data import Data, load_data
 from wcl_train.experiments.grids import Cell
 from wcl_train.recipe import Recipe
 from wcl_train.support.tables import Entry, Table
+from wcl_train.support.world import World
 from wcl_train.training.run_folder import RunFolder
 
 # For each column of a table, and each row in it, one value a seed.
@@ -29,6 +30,9 @@ class Grid:
     def run(self, cell: Cell, seed: int) -> RunFolder:
         return RunFolder(self.out / "runs" / cell.folder(self.base, seed))
 
+    def data_for(self, recipe: Recipe, world: World) -> Data:
+        return self.data if data_keys(recipe) == data_keys(self.base) else load_data(recipe, world)
+
     def scores(self, cell: Cell, key: str = "accuracy", probe: str = "paper") -> list[float]:
         """Percent, for each seed. Supervised training is scored by its own classifier, as in SimCLR's table."""
         probe = "classifier" if cell.changes["method"] == "supervised" else probe
@@ -38,12 +42,27 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class Section:
+    """A further table of a report."""
+
+    name: str  # ends the name of its CSV file
+    heading: str
+    table: Table
+
+
+@dataclass(frozen=True)
 class Report:
     table: Table
     note: str
     figures: Sequence[Path]
     differences: Table | None = None
     published: Table | None = None  # kept apart from ours: its first heading names its model and its data
+    sections: Sequence[Section] = ()
+
+
+def data_keys(recipe: Recipe) -> tuple[float, int, str]:
+    """The keys by which the runs of one grid may differ in their data."""
+    return recipe.agreement, recipe.data_seed, recipe.test_split
 
 
 def tabulated(heading: str, columns: Columns, *, digits: int = 1, paired: bool = False) -> Table:

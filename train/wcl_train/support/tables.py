@@ -24,6 +24,11 @@ class Table:
     rows: Sequence[Sequence[Entry]]
     digits: int = 1
     paired: bool = False  # the measurements are differences, and their spread is the standard error of their mean
+    errors: bool = False  # the spread is that standard error, although they are no differences
+
+    @property
+    def gives_errors(self) -> bool:
+        return self.paired or self.errors
 
     def plain(self) -> str:
         return tabulate(self._cells(), "firstrow", "simple", disable_numparse=True)
@@ -37,7 +42,7 @@ class Table:
         measured = [any(isinstance(entry, list) for entry in column) for column in zip(*self.rows, strict=True)]
         header: list[str] = []
         for name, split in zip(self.header, measured, strict=True):
-            header += [f"{name} mean", f"{name} {'se' if self.paired else 'sd'}"] if split else [name]
+            header += [f"{name} mean", f"{name} {'se' if self.gives_errors else 'sd'}"] if split else [name]
         lines: list[list[object]] = []
         for row in self.rows:
             lines.append([])
@@ -62,7 +67,11 @@ class Table:
         known = [value for value in values if not math.isnan(value)]
         if len(known) < 2:
             return known[0] if known else None, None
-        return statistics.fmean(known), statistics.stdev(known) / (math.sqrt(len(known)) if self.paired else 1)
+        return statistics.fmean(known), standard_error(known) if self.gives_errors else statistics.stdev(known)
+
+
+def standard_error(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values))
 
 
 def write_csv(path: Path, lines: Iterable[Sequence[object]]) -> None:

@@ -20,7 +20,7 @@ COSINES = {
     "mean_cosine": ("encoder", "Its features are unlikely to be of use", "a lower --lr"),
     "biased_mean_cosine": (
         "biased encoder",
-        "WCL's weights then say nothing about the bias",
+        "The negatives' weights then say nothing about the bias",
         "a lower --biased-lr, such as a tenth of it",
     ),
 }

@@ -74,7 +74,7 @@ class Learner:
                 losses = compute_losses(self.recipe, outputs, batch, self.world.size)
                 result.losses.update({name: loss.detach() for name, loss in losses.items()})
                 result.outputs[:] = [output.detach() for output in outputs]
-                # Neither of WCL's losses sends a gradient to the other's encoder, so one backward serves both.
+                # Neither of the two losses sends a gradient to the other's encoder, so one backward serves both.
                 return self.scaler.scale(torch.stack(list(losses.values())).sum())
 
         if self.recipe.micro_batch:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wcl_train.errors import UserError
-from wcl_train.recipe import Recipe
+from wcl_train.recipe import TWO_ENCODERS, Recipe
 from wcl_train.support.seeding import reseed
 from wcl_train.training.encoders import build_encoder
 
@@ -53,13 +53,16 @@ class Network(nn.Module):
 
 
 def build_networks(recipe: Recipe, classes: int, device: torch.device, *, fresh: bool) -> dict[str, Network]:
-    """The main network, and for WCL the biased one. Only `fresh` networks fetch pretrained weights."""
-    networks = {}
-    for name in ("main", "biased") if recipe.method == "wcl" else ("main",):
-        reseed(recipe.seed, "weights", name)
-        networks[name] = network = Network(recipe, classes, pretrained=fresh and recipe.pretrained)
-        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return networks
+    """The main network, and the biased one if the method has it. Only `fresh` networks fetch pretrained weights."""
+    names = ("main", "biased") if recipe.method in TWO_ENCODERS else ("main",)
+    return {name: starting_network(recipe, name, classes, device, fetch=fresh) for name in names}
+
+
+def starting_network(recipe: Recipe, name: str, classes: int, device: torch.device, *, fetch: bool = True) -> Network:
+    """As it is before the first step: its weights come from the seed, or are fetched if they are pretrained."""
+    reseed(recipe.seed, "weights", name)
+    network = Network(recipe, classes, pretrained=fetch and recipe.pretrained)
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def restore(networks: Mapping[str, Network], saved: Mapping[str, Mapping[str, Tensor]]) -> None:
@@ -75,9 +78,11 @@ def restore(networks: Mapping[str, Network], saved: Mapping[str, Mapping[str, Te
 
 
 def _head(recipe: Recipe, width: int, classes: int) -> nn.Module:
-    hidden, outputs = recipe.head_hidden, recipe.embedding_dim
+    hidden, outputs = recipe.head_hidden, recipe.embedding_dim or width
     if recipe.method == "supervised":
         return nn.Linear(width, classes)
+    if not hidden and not recipe.embedding_dim:
+        return nn.Identity()
     if not hidden:
         return nn.Sequential(nn.ReLU(), nn.Linear(width, outputs))
     return nn.Sequential(

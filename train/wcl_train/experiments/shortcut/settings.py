@@ -1,0 +1,63 @@
+"""The file in which a search leaves each method's best setting. Those for the packaged recipes lie beside this one."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from wcl_train.errors import UserError
+from wcl_train.experiments.shortcut.rows import ROWS, Setting
+from wcl_train.recipe import KEYS, Recipe
+from wcl_train.support.storage import read_json, write_json
+from wcl_train.training.run_folder import FIXED_KEYS
+
+FORMAT = 1
+PACKAGED = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: dict[str, Any]  # the keys of the searched recipe that differ from their defaults
+    seeds: list[int]  # of the search
+    rows: dict[str, Setting]
+
+    def other_keys(self, base: Recipe) -> list[str]:
+        """The keys in which `base` differs from the recipe that these settings were chosen for."""
+        now = _defining_keys(base)
+        return [name for name in FIXED_KEYS if now.get(name) != self.recipe.get(name)]
+
+
+def write_settings(path: Path, base: Recipe, seeds: Sequence[int], rows: dict[str, Setting]) -> None:
+    write_json(path, {"format": FORMAT, **asdict(Settings(_defining_keys(base), list(seeds), rows))})
+
+
+def read_settings(base: Recipe, path: Path | None) -> Settings:
+    """From `path`, or else the packaged ones for the recipe's data set."""
+    if path is None and not (path := PACKAGED / f"{base.dataset}.json").is_file():
+        raise UserError(
+            f"no settings are stored for the {base.dataset} data set. "
+            "Choose them with wcl experiment shortcut-search, and give its file as --settings"
+        )
+    if not path.is_file():
+        raise UserError(f"--settings {path} is not a file; wcl experiment shortcut-search writes one")
+    match read_json(path):
+        case {"format": version, "recipe": dict(recipe), "seeds": [*seeds], "rows": dict(rows)} if version == FORMAT:
+            _check_rows(path, rows)
+            return Settings(recipe, seeds, rows)
+    raise UserError(f"{path} does not hold settings in format {FORMAT}, as wcl experiment shortcut-search writes them")
+
+
+def _check_rows(path: Path, rows: dict[str, Any]) -> None:
+    for row in ROWS:
+        setting, keys = rows.get(row.name), row.candidates[0].keys()
+        if not isinstance(setting, dict) or setting.keys() != keys:
+            raise UserError(f"{path} must give the row {row.name!r} its {' and '.join(keys)}, and nothing else")
+        try:
+            Recipe.from_values(setting)
+        except UserError as error:
+            raise UserError(f"{path}, row {row.name!r}: {error}") from None
+
+
+def _defining_keys(recipe: Recipe) -> dict[str, Any]:
+    values = {name: getattr(recipe, name) for name in FIXED_KEYS if name != "seed"}
+    return {name: value for name, value in values.items() if value != KEYS[name].default}
