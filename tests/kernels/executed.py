@@ -1,17 +1,21 @@
 """The compiled PTX against float64, with races checked. `test_executed` runs this in a process that can compile."""
 
 import contextlib
+import functools
 import os
 import shlex
+from unittest import mock
 
 import pytest
 import torch
 
+import wcl_fast
 from bench import parity
 from bench.cases import CASES, FORMS, PLAIN, RANK, SUMS
 from tests.losses import test_logsumexp, test_ties
 from tests.ptx_runner import running
 from tests.support import assert_near
+from wcl_fast.selfcheck.calls import LossCall
 from wcl_kernels import tiles
 from wcl_train.__main__ import main as wcl
 from wcl_train.training.metrics import read_metrics
@@ -126,6 +130,20 @@ def test_paths_give_the_same_bits_with_the_blocks_in_reverse(name, triangle_from
     assert all(all(map(torch.equal, runs[0], other)) for other in runs[1:])
 
 
+class WclSteps:
+    """Keeps the arguments of each training step's `wcl_loss`, and the gradients that its backward pass really gave."""
+
+    def __init__(self):
+        self.steps = []
+
+    def note_call(self, loss, arguments, kind):
+        if loss == "wcl_loss" and arguments["z1"].requires_grad and torch.is_grad_enabled():
+            gradients = {}
+            for name in ("z1", "z2"):
+                arguments[name].register_hook(functools.partial(gradients.__setitem__, name))
+            self.steps.append((LossCall.of(wcl_fast.wcl_loss, arguments, kind), gradients))
+
+
 def test_paths_of_a_training_run_give_the_torch_back_ends_losses_and_weights(tmp_path):
     """On scikit-learn's handwritten digits, or on the class folders that WCL_TEST_IMAGES names."""
     images = os.environ.get("WCL_TEST_IMAGES")
@@ -146,7 +164,8 @@ def test_paths_of_a_training_run_give_the_torch_back_ends_losses_and_weights(tmp
 
     _, start = train("start", "--epochs", "0")
     expected_losses, expected_weights = train("torch", "--backend", "torch")
-    with running(90, rough=True) as log, tiles.tuned(triangle_from=0, splits=1):
+    observing = mock.patch("wcl_fast.arguments.observers", [seen := WclSteps()])
+    with observing, running(90, rough=True) as log, tiles.tuned(triangle_from=0, splits=1):
         losses, weights = train("kernels", "--backend", "triton")
     kernels = [launch.kernel for launch in log.launches]
     for sweep in ("two_way_similarity_norms", "two_way_similarity_weighted"):
@@ -154,4 +173,11 @@ def test_paths_of_a_training_run_give_the_torch_back_ends_losses_and_weights(tmp
     assert kernels.count("wcl_backward_similarity_weighted_bounded_fast") == kernels.count("wcl_bias_finish") == steps
     print(losses, (losses / expected_losses - 1).abs().max())
     torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=0)
-    assert_near([weights - start], [expected_weights - start], 1e-2)
+    assert len(seen.steps) == steps
+    for call, gradients in seen.steps:
+        _, expected = call.in_float64("reference").step()
+        found, expected = (torch.cat([each["z1"], each["z2"]]) for each in (gradients, expected))
+        print(f"the gradient is off by {parity.relative(found, expected):.1e}")
+        assert_near([found], [expected], parity.tolerance("fast", call.temperature).gradient)
+    if not images:  # a ResNet amplifies rounding so much that the reference's update is 2% from the torch back end's
+        assert_near([weights - start], [expected_weights - start], 1e-2)
