@@ -69,8 +69,8 @@ def _users_of_keys(
     return users
 
 
-def _first_of(source: Mapping[str, TileConfig], candidates: list[str]) -> TileConfig:
-    return next(source[key] for key in candidates if key in source)
+def _first_of(source: Mapping[str, TileConfig], keys: list[str]) -> TileConfig:
+    return next(source[key] for key in keys if key in source)
 
 
 def _passes(table: Mapping[str, TileConfig], key: str, scenarios: Sequence[audit.Scenario]) -> bool:
