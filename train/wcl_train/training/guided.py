@@ -4,7 +4,6 @@ Both losses use only the library's public interface. `z1` and `z2` are the main 
 biased encoder's, which get no gradient.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -46,17 +45,17 @@ def reversed_weight_loss(
     z, b = torch.cat([z1, z2]), torch.cat([b1, b2]).detach()
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if gather_distributed else (0, 1)
     ids = (rank + ranks * torch.arange(len(z1), device=z.device)).repeat(2)  # one for each image of any rank
-    log_sums = partial(
-        wcl_fast.logsumexp, anchor_ids=ids, candidate_ids=ids, gather_distributed=gather_distributed, **options
-    )
+    options |= {"anchor_ids": ids, "candidate_ids": ids, "gather_distributed": gather_distributed}
 
     def weight(pair: Any) -> Any:
         log_u, log_v = pair.cos / temperature - pair.values[0], pair.guide_cos / temperature - pair.values[1]
         return op.exp(weight_strength * op.log(op.sigmoid(log_v - log_u)))
 
     with torch.no_grad():
-        log_norms = tuple(log_sums(x, x, temperature=temperature / 2) / 2 for x in (z, b))
-    negatives = log_sums(z, z, temperature=temperature, pair_weight=weight, guide=(b, b), values=log_norms)
+        log_norms = tuple(wcl_fast.logsumexp(x, x, temperature=temperature / 2, **options) / 2 for x in (z, b))
+    negatives = wcl_fast.logsumexp(
+        z, z, temperature=temperature, pair_weight=weight, guide=(b, b), values=log_norms, **options
+    )
     positive = F.cosine_similarity(z1.float(), z2.float()).repeat(2) / temperature
     losses = F.softplus(negatives - positive)
     if reduction == "none":

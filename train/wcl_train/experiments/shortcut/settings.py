@@ -33,11 +33,13 @@ def write_settings(path: Path, base: Recipe, seeds: Sequence[int], rows: dict[st
 
 def read_settings(base: Recipe, path: Path | None) -> Settings:
     """From `path`, or else the packaged ones for the recipe's data set."""
-    if path is None and not (path := PACKAGED / f"{base.dataset}.json").is_file():
+    packaged = PACKAGED / f"{base.dataset}.json"
+    if path is None and not packaged.is_file():
         raise UserError(
             f"no settings are stored for the {base.dataset} data set. "
             "Choose them with wcl experiment shortcut-search, and give its file as --settings"
         )
+    path = path or packaged
     if not path.is_file():
         raise UserError(f"--settings {path} is not a file; wcl experiment shortcut-search writes one")
     match read_json(path):
