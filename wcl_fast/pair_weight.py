@@ -125,7 +125,7 @@ class Symbol:
         return apply("abs", self)
 
     def __ne__(self, other: Any) -> "Symbol":  # type: ignore[override]
-        return ~(self == other)
+        return (self == other).__invert__()  # PyTorch 2.11 cannot compile the operator
 
     def __invert__(self) -> "Symbol":
         return apply("opposite", self, conditions=1, is_condition=True)

@@ -8,6 +8,7 @@ import torch
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MIRRORED = {"<": ">", "<=": ">=", "==": "==", "!=": "!=", ">=": "<=", ">": "<"}
 
 
 def constant_when_compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -36,10 +37,15 @@ def _wrap_comparisons(kind: type) -> None:
     from torch._dynamo.symbolic_convert import compare_op_handlers
     from torch._dynamo.utils import specialize_symnode
 
-    def compare(original: Callable[..., Any], translator: Any, operands: list[Any], keywords: Any) -> Any:
-        if any(type(vars(operand).get("value")) is kind for operand in operands):
-            operands = [specialize_symnode(operand.realize()) for operand in operands]
-        return original(translator, operands, keywords)
+    originals = dict(compare_op_handlers)
 
-    for operator in ("<", "<=", "==", "!=", ">", ">="):
-        compare_op_handlers[operator] = functools.partial(compare, compare_op_handlers[operator])
+    def compare(operator: str, translator: Any, operands: list[Any], keywords: Any) -> Any:
+        on_left, on_right = (type(vars(operand).get("value")) is kind for operand in operands)
+        if on_left or on_right:
+            operands = [specialize_symnode(operand.realize()) for operand in operands]
+        if on_right and not on_left:  # PyTorch 2.11 does not ask the right operand
+            operator, operands = _MIRRORED[operator], operands[::-1]
+        return originals[operator](translator, operands, keywords)
+
+    for operator in _MIRRORED:
+        compare_op_handlers[operator] = functools.partial(compare, operator)
