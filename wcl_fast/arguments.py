@@ -163,7 +163,10 @@ def _with_guide(names: Names, inputs: Inputs, guide: Guide, pair_weight: PairWei
 def _in_dtypes(inputs: Inputs, dtypes: Sequence[torch.dtype]) -> Inputs:
     pairs = zip((*inputs.main(), *inputs.guides()), dtypes, strict=True)
     first, second, negatives, *guides = [x if x is None else x.to(dtype) for x, dtype in pairs]
-    return inputs.with_embeddings((first, second, negatives), guides)
+    values = (
+        None if inputs.values is None else inputs.values.to(torch.float64 if torch.float64 in dtypes else torch.float32)
+    )
+    return inputs.with_embeddings((first, second, negatives), guides)._replace(values=values)
 
 
 def _spread(inputs: Inputs, group: Any, agreed: agreement.Agreed | None, pool_negatives: bool) -> Spread:

@@ -57,7 +57,7 @@ class Spread(NamedTuple):
         """The inputs of all ranks."""
         by_sample: Any = Inputs(*[self.samples] * len(Inputs._fields))  # type: ignore[arg-type]
         extra = self.negatives
-        shards = by_sample._replace(**{name: extra for name in Inputs._fields if "negative" in name})
+        shards = by_sample._replace(negatives=extra, guide_negatives=extra, negative_ids=extra, negative_weights=extra)
         return Inputs(*[x if x is None or of is None else gather(of, x) for x, of in zip(inputs, shards, strict=True)])  # type: ignore[arg-type]
 
     def anchor_gather(self, views: int) -> Callable[[Tensor], Tensor] | None:

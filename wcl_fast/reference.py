@@ -147,7 +147,8 @@ def _own_weights(
     values, mask = () if batch.values is None else batch.values[:, :, None].unbind(1), batch.mask
     pair = Pair(cos, pairs.positive, guide_cos, guide and guide.positive, values)
     weights = torch.zeros_like(pairs.cos) + function(pair)
-    weights = torch.where(weights >= 0, weights * (weights >= LEAST_WEIGHT), math.nan).masked_fill(pairs.excluded, 0)
+    counts = (weights if pairs.copies is None else weights * pairs.copies) >= LEAST_WEIGHT
+    weights = torch.where(weights >= 0, weights * counts, math.nan).masked_fill(pairs.excluded, 0)
     if mask is not None:
         weights = weights.where(mask.repeat(weights.shape[0] // mask.shape[0])[:, None], 0)
     return weights if guide is None else weights + _nan_unless_finite(guide.positive)

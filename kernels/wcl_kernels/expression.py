@@ -38,16 +38,28 @@ class Ties(NamedTuple):
 
 
 LEAF = "leaf"  # a step that reads one of the `WeightInputs`, or of the anchor's values and the constants after them
-# A smaller weight counts as 0. Sums are kept in units of the largest e that counts, and would otherwise underflow.
+# A smaller weight, the function's times the candidate's, counts as 0. Sums are kept in units of the largest e that
+# counts, and would otherwise underflow.
 LEAST_WEIGHT = 1e-30
 
 
+def _is_smooth_and_positive(steps: Sequence[Step]) -> bool:
+    """Such a function has no jump, corner or zero at which rounding could decide anything."""
+
+    def is_smooth(step: Step) -> bool:
+        if step.operation == "divide":
+            return steps[step.operands[1]].operation == LEAF
+        return step.operation in (LEAF, "add", "subtract", "multiply", "exp", "sigmoid")
+
+    return all(map(is_smooth, steps)) and steps[-1].operation in ("exp", "sigmoid")
+
+
 def ties_of(steps: Sequence[Step]) -> Ties:
-    """A function that compares nothing has no jumps, so rounding cannot decide anything in it."""
+    if not steps or _is_smooth_and_positive(steps):
+        return Ties(False, False)
     leaves = {step.operands[0] for step in steps if step.operation == LEAF}
     reads = WeightInputs(*[n in leaves for n in range(len(WeightInputs._fields))])
-    compares = any(step.operation in ("less", "at_most", "equal") for step in steps)
-    return Ties(compares and reads.cos and reads.positive, compares and reads.guide_cos and reads.guide_positive)
+    return Ties(reads.cos and reads.positive, reads.guide_cos and reads.guide_positive)
 
 
 def evaluate(steps: Sequence[Step], inputs: WeightInputs, values: Sequence[Value], constants: Sequence[Value]) -> Value:
@@ -62,7 +74,7 @@ def evaluate(steps: Sequence[Step], inputs: WeightInputs, values: Sequence[Value
 
 
 def usable_weights(results: Tensor, weighed: Tensor) -> Tensor:
-    """A function's results: NaN where they are negative, and 0 where they are tiny or the pair is not `weighed`."""
+    """The pairs' weights: NaN where they are negative, and 0 where they are tiny or the pair is not `weighed`."""
     return results.masked_fill(results < LEAST_WEIGHT, 0).where(results >= 0, math.nan).where(weighed, 0)
 
 

@@ -49,7 +49,7 @@ def _store_fingerprints(problem: Problem, embeddings: BySide, own: Tensor, of_po
     places = torch.searchsorted(ordered, positives)
     _columns(of_positive, sides.first).copy_(places)
     if problem.layout.views == 2:
-        _columns(own, sides.first).copy_(places.view(-1, 2).flip(1).flatten())
+        _columns(own, sides.first).copy_(places.view(-1, 2).flip(1).flatten())  # a row is its partner's positive
     else:
         _columns(own, sides.second).copy_(places)
     if sides.negatives:

@@ -212,6 +212,9 @@ def sums_over_all_ranks_candidates(backend):
     for gradient in gradients:
         dist.all_reduce(gradient)
     assert_near([found, *gradients], [expected.split(SIZES)[RANK], *torch.autograd.grad(expected, [a, c, t], upstream)])
+    if backend != "triton":  # one rank's float64 widens the others' values too
+        wide = mine | {"candidates": mine["candidates"].to(torch.float64 if RANK else torch.float32)}
+        assert_near([case(wide, t, backend=backend, reduction="none", gather_distributed=True)], [found])
     with pytest.raises(ValueError, match=f"on rank {WORLD - 1}: positive must be from 0"):
         case(mine | {"positive": mine["positive"] - int(RANK == WORLD - 1)}, gather_distributed=True)
 
@@ -223,6 +226,8 @@ def log_q_and_ragged_negatives(backend):
     mine = own(inputs)
     found = case(mine, backend=backend, gather_distributed=True, reduction="none")
     assert_near([found], [case(inputs, reduction="none").split(SIZES)[RANK]])
+    with pytest.raises(ValueError, match="sampling_probability must be given on every rank or on none"):
+        case(mine | ({"sampling_probability": None} if RANK else {}), gather_distributed=True)
     with pytest.raises(ValueError, match="on rank 0: sampling_probability must be finite and greater than 0"):
         case(mine | {"sampling_probability": mine["sampling_probability"] * RANK}, gather_distributed=True)
 

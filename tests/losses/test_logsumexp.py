@@ -101,7 +101,7 @@ def test_a_frozen_input_with_a_guide_and_no_positive(backend, frozen):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("t", [0.5, 0.01])
-@pytest.mark.parametrize("emptied_by", ["no candidates", "ids", "weights", "tiny weights", "function"])
+@pytest.mark.parametrize("emptied_by", ["no candidates", "ids", "weights", "tiny weights", "tiny product", "function"])
 def test_empty_sums_pass_no_gradient_on_even_if_it_is_nan(backend, t, emptied_by):
     a, c, same = rows(3), rows(0 if emptied_by == "no candidates" else 4), torch.zeros(4, device=DEVICE).long()
     keywords = {
@@ -109,6 +109,7 @@ def test_empty_sums_pass_no_gradient_on_even_if_it_is_nan(backend, t, emptied_by
         "ids": {"anchor_ids": same[:3], "candidate_ids": same},
         "weights": {"candidate_weight": same},
         "tiny weights": {"candidate_weight": same + 1e-35},
+        "tiny product": {"candidate_weight": same + 1e-3, "pair_weight": lambda pair: 1e-29},
         "function": {"pair_weight": lambda pair: pair.cos > 2},
     }[emptied_by]
     found = logsumexp(a, c, temperature=t, backend=backend, **keywords)
@@ -186,6 +187,13 @@ def test_check_takes_it_with_empty_sums_and_more_rows_than_it_checks_densely(bac
     assert weighted_sums(a, c, t, positive, draw(3, 70))[0] == -math.inf
     report = wcl_fast.check(weighted_sums, a, c, t, positive, draw(3, 70), backend=backend)
     assert report.ok and "gradient of temperature" in str(report)
+
+
+def test_check_of_logarithms_near_zero_and_of_a_mean_that_is_not_finite():
+    a, c = rows(9), rows(13, seed=1)
+    assert wcl_fast.check(logsumexp, a, c, temperature=100.0, candidate_weight=torch.full_like(c[:, 0], 1 / 13)).ok
+    ids = {"anchor_ids": torch.arange(9, device=DEVICE), "candidate_ids": 0 * draw(1, 13)}
+    assert "not finite" in str(wcl_fast.check(logsumexp, a, c, reduction="mean", **ids))
 
 
 def one(pair):

@@ -87,6 +87,17 @@ def test_check_and_compile_take_both_keywords():
     torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     assert_near(*[with_gradients(loss(*inputs, **keywords), *inputs) for loss in (compiled, module)])
+    keywords["sampling_probability"][0] = 0  # which a compiled call cannot look at
+    alone = torch.compile(wcl_fast.InfoNCELoss(in_batch=False), fullgraph=True, backend="eager")
+    assert alone(*inputs, **keywords).isnan()
+
+
+def test_the_probabilities_may_change_before_the_backward_pass():
+    query, key, p = drawn(6, 16, seed=0), drawn(6, 16, seed=1), torch.linspace(0.1, 0.6, 6, device=DEVICE)
+    expected = with_gradients(info_nce_loss(query, key, sampling_probability=p), query, key)
+    found = info_nce_loss(query, key, sampling_probability=p)
+    p.mul_(0.5)
+    assert_near(with_gradients(found, query, key), expected, 0)
 
 
 @pytest.mark.parametrize(

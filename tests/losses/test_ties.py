@@ -65,6 +65,13 @@ def test_a_row_just_behind_the_positive_is_no_tie(backend, precision):
     assert info_nce_loss(query[:1], key[:1], behind[:1], **rule) == 0
 
 
+@pytest.mark.parametrize(("backend", "precision"), BACKENDS)
+def test_a_function_that_compares_nothing_sees_the_tie_too(backend, precision):
+    query, key = twice(64, 0)
+    gap = {"pair_weight": lambda pair: pair.positive - pair.cos, "positive": torch.zeros(24, device=DEVICE).long()}
+    assert logsumexp(query, key[[0, 12]], backend=backend, precision=precision, **gap).isneginf().all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_fingerprints_tell_signs_and_places_apart(dtype):
     bits = (torch.arange(2**14)[:, None] >> torch.arange(14)) & 1

@@ -4,6 +4,8 @@ For the negatives that is a candidate weight of 1/p_j. The positive's share mult
 so it can be applied to the finished loss.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,6 +27,11 @@ def check(names: Names, inputs: Inputs, probability: Tensor) -> None:
     checks.weight_values(names, inputs, may_be_zero=False)
 
 
+def names_of_weights(names: Names, inputs: Inputs) -> Names:
+    """What errors call the result of `weights`."""
+    return names._replace(weights=f"{1 if inputs.weights is None else names.weights} / sampling_probability")
+
+
 def weights(inputs: Inputs, probability: Tensor) -> Tensor:
     """The call's candidate weights over the probabilities. Either of the two may stop short of the negatives."""
     double = any(x is not None and x.dtype == torch.float64 for x in inputs.main())
@@ -39,6 +46,7 @@ def weights(inputs: Inputs, probability: Tensor) -> Tensor:
 def corrected(call: Call, losses: Tensor, probability: Tensor) -> Tensor:
     """From log(1 + G/e) to log(1 + p·G/e), where e is the positive's exponential."""
     own = probability.detach()[: losses.shape[1]].to(losses.dtype)
+    own = own.where((own > 0) & own.isfinite(), math.nan)  # also a copy, so the caller may change the original
     own = own if call.inputs.mask is None else own.where(call.inputs.mask, 1)
     small = (own * losses.clamp_max(LARGE_LOSS).expm1()).log1p()
     return small.where(losses < LARGE_LOSS, op.softplus(losses + own.log()))

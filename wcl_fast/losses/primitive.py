@@ -65,7 +65,7 @@ def logsumexp(
         positive: [A] indices into this rank's `candidates`, for `pair.positive` and `pair.guide_positive`.
             The positive stays in the sum unless the ids leave it out.
         guide: Another encoder's embeddings of `(anchors, candidates)`, of any width, for `pair_weight` to read.
-        values: Up to four tensors of A entries, which `pair_weight` reads as `pair.values[n]`.
+        values: Up to four tensors of A entries, which `pair_weight` reads, as floats, in `pair.values[n]`.
         **common: `backend` and the other keywords listed in `wcl_fast`. Here `reduction` defaults to "none".
 
     Returns:
@@ -100,9 +100,12 @@ def logsumexp(
         return call.fused(softmax.LOG_SUM, layout, Logits(t, normalize=normalize))
     else:
         sums = call.per_anchor(softmax.LOG_SUM, layout, Logits(t, normalize=normalize))
-    # What a user makes of −∞ can have a derivative of NaN, which must not come back.
-    sums = sums.where(sums != -math.inf, -math.inf)
-    return call.reduce(call.nan_unless_finite(sums, candidates))
+    return call.reduce(call.nan_unless_finite(_detached_where_empty(sums), candidates))
+
+
+def _detached_where_empty(sums: Tensor) -> Tensor:
+    """What a user makes of −∞ can have a derivative of NaN, which must not come back."""
+    return sums.masked_fill(sums.isneginf(), -math.inf)
 
 
 def _check(given: _Given, pair_weight: PairWeight) -> None:

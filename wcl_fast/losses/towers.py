@@ -65,19 +65,20 @@ def info_nce_loss(
         tensor(0.4076)
     """
     inputs = Inputs(query, key, negatives, mask=mask, ids=ids, weights=candidate_weight, negative_mask=negative_mask)
-    as_given = None
+    names, as_given = RETRIEVAL, None
     if sampling_probability is not None:
         as_given = {**dict(zip(RETRIEVAL, inputs, strict=True)), "sampling_probability": sampling_probability}
         try:
             log_q.check(RETRIEVAL, inputs, sampling_probability)
         except (TypeError, ValueError) as error:
             refuse(error, query, common)
+        names = log_q.names_of_weights(RETRIEVAL, inputs)
         inputs = inputs._replace(weights=log_q.weights(inputs, sampling_probability))
     options = {"temperature": temperature, "gather_negatives": gather_negatives, "in_batch": in_batch}
     options["normalize"] = normalize
     call = checked_call(
         "info_nce_loss",
-        RETRIEVAL,
+        names,
         inputs,
         options,
         common,

@@ -27,13 +27,13 @@ def relative(found: Tensor, expected: Tensor, least: float = LEAST_SIZE) -> floa
     return float((found.detach().double() - expected.detach()).norm() / expected.detach().norm().clamp_min(least))
 
 
-def anchor_sizes(losses: Tensor) -> Tensor:
+def anchor_sizes(losses: Tensor, least: float = LEAST_SIZE) -> Tensor:
     """What each anchor's error is relative to."""
-    return losses.abs().clamp_min(losses.abs().mean()).clamp_min(LEAST_SIZE)
+    return losses.abs().clamp_min(losses.abs().mean()).clamp_min(least)
 
 
-def worst_anchor(found: Tensor, expected: Tensor) -> float:
-    return float(((found.double() - expected).abs() / anchor_sizes(expected)).max()) if len(expected) else 0.0
+def worst_anchor(found: Tensor, expected: Tensor, least: float = LEAST_SIZE) -> float:
+    return float(((found.double() - expected).abs() / anchor_sizes(expected, least)).max()) if len(expected) else 0.0
 
 
 def before_rounding(found: Tensor, expected: Tensor) -> Tensor:

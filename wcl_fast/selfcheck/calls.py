@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wcl_fast.caching.state import Autocast
 from wcl_fast.call import Kind
+from wcl_fast.selfcheck.accuracy import LEAST_SIZE
 
 _NUMBERS = ("temperature", "logit_scale", "logit_bias", "beta")  # arguments that may be tensors of one element
 _PER_CANDIDATE = ("ids", "candidate_weight", "sampling_probability")  # they may go on over the extra negatives
@@ -20,6 +21,9 @@ class Result(NamedTuple):
     loss: Tensor  # the sum, if the call reduces nothing
     anchors: Tensor  # each one's loss
     gradients: dict[str, Tensor]  # by the name of the argument
+    # Errors are relative to at least these. An error in a logarithm matters no more for its being near 0.
+    least_loss: float = LEAST_SIZE
+    least_anchor: float = LEAST_SIZE
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class LossCall:
     def _forward(self, **changes: Any) -> Tensor:
         with self.autocast.resumed():
             value = self.function(**self.arguments | changes)
-        return value.masked_fill(value.isneginf(), 0) if self.sums_only else value  # so that empty sums compare
+        return value.masked_fill(value.isneginf(), 0) if self.sums_only and value.dim() else value  # empty sums
 
     def step(self) -> tuple[Tensor, dict[str, Tensor]]:
         """The call as it stands, and its backward pass if it has one."""
@@ -139,9 +143,14 @@ class LossCall:
                 _, gradients = replace(self, arguments=wanting).step()
         if value.dim():
             anchors = value if self.counted is None else value[self.counted.to(value.device)]
-            return Result(anchors.sum(), anchors, gradients)
-        with torch.no_grad():
-            return Result(value, self._forward(reduction="none"), gradients)
+            value = anchors.sum()
+        else:
+            with torch.no_grad():
+                anchors = self._forward(reduction="none")
+        if not self.sums_only:
+            return Result(value, anchors, gradients)
+        added = 1 if self.arguments["reduction"] == "mean" else max(1, len(anchors))
+        return Result(value, anchors, gradients, least_loss=added, least_anchor=1.0)
 
 
 def _is_embedding(name: str, x: Tensor) -> bool:

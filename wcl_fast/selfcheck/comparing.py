@@ -96,8 +96,8 @@ def _gradient_of(argument: str) -> str:
 def _errors(found: Result, expected: Result) -> dict[str, float]:
     device = expected.loss.device
     errors = {
-        LOSS: accuracy.relative(found.loss.to(device), expected.loss),
-        WORST_ANCHOR: accuracy.worst_anchor(found.anchors.to(device), expected.anchors),
+        LOSS: accuracy.relative(found.loss.to(device), expected.loss, expected.least_loss),
+        WORST_ANCHOR: accuracy.worst_anchor(found.anchors.to(device), expected.anchors, expected.least_anchor),
     }
     whole = math.hypot(*(float(x.norm()) for x in expected.gradients.values() if x.numel() > 1))
     for name, true in expected.gradients.items():
@@ -117,7 +117,7 @@ def _allowance(call: LossCall, expected: Result, precision: str, reach: float) -
         bend = bend.maximum((probe.jumped.anchors - expected.anchors).abs())
 
     # Where an anchor's gradient jumps, its loss has a corner, and so bends by as much as it moves.
-    sizes = accuracy.anchor_sizes(expected.anchors)
+    sizes = accuracy.anchor_sizes(expected.anchors, expected.least_anchor)
     smooth = bend <= 0.1 * reach * slope + 1e-13 * sizes
     steady = slope <= accuracy.tolerance(precision, call.temperature).anchor * sizes
 

@@ -139,6 +139,7 @@ class Tile:
         return WeightInputs(cos, anchor.positive, guide_cos, anchor.guide_positive)
 
     def _own_weight(self, dim: int, counts: Tensor) -> Tensor:
+        """The user's function, times `counts`."""
         context, anchors, rows = self.context, self.area.anchors(dim), self.context.problem.stats_rows
         anchor = context.record(RowInfo, 0, anchors, dim)
         values = context.stats[rows.values : rows.row_max, anchors.start : anchors.stop].unsqueeze(dim + 1).unbind()
@@ -146,7 +147,7 @@ class Tile:
         inputs = self._weight_inputs(anchor, dim)
         weight = expression.evaluate(context.problem.request.steps, inputs, values, constants).to(self.dots.dtype)
         weighed = (counts != 0) & (anchor.live != 0) if context.problem.has_copies else counts != 0
-        return usable_weights(weight, weighed)
+        return usable_weights(weight * counts, weighed)
 
     def _counts(self, sweep_pass: Pass, dim: int) -> Tensor:
         """How often each pair counts."""
@@ -170,7 +171,7 @@ class Tile:
         if not weighted:
             return Rule(dots, guide_dots, self.same_id, None, candidates)
         if problem.request.steps:
-            weight = counts * self._own_weight(dim, counts)
+            weight = self._own_weight(dim, counts)
         weightless = weight == 0
         if guide_dots is not None and not problem.request.steps:
             guide_dots = guide_dots.masked_fill(weightless, sweep_pass.ignored_at)
