@@ -175,6 +175,13 @@ def test_under_autocast(name):
 
 
 @BOTH
+def test_compiled(name):
+    """The labels decide the shapes, so the graph breaks, as the original's does."""
+    ours, theirs = both(name)
+    compare(*with_labels([torch.compile(ours, backend="aot_eager"), theirs]), *columns(1))
+
+
+@BOTH
 def test_check_takes_the_loss_and_leaves_the_queue_as_it_was(name):
     loss, (first, second) = both(name)[0], [x.clone().requires_grad_() for x in columns(2)]
     assert wcl_fast.check(loss, first, LABELS).ok

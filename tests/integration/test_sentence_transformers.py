@@ -87,6 +87,23 @@ def test_half_precision_columns_ask_for_fast_products_and_round_their_gradients_
     assert all(torch.equal(a, b.bfloat16()) for a, b in zip(found, expected, strict=True))
 
 
+def test_autocast_by_accelerate_is_seen_through_the_trainers_wrappers():
+    model = dense_model()
+    loss = ranking_losses()[0].MultipleNegativesRankingLoss(torch.compile(torch.nn.DataParallel(model)), **GTE)
+
+    def may_round():
+        return {call.may_round for call in record(loss.compute_loss_from_embeddings, (columns(2), None), {})}
+
+    assert may_round() == {False}
+    model._original_forward = model.forward  # the trainer's tests show that Accelerate leaves this mark
+    assert may_round() == {True}
+
+
+def test_gte_compiles_into_one_graph():
+    ours, theirs = from_embeddings(hardness_mode="all_negatives", hardness_strength=2.0, **GTE)
+    compare(torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs, *columns(3))
+
+
 def test_gtes_memory_is_linear(monkeypatch):
     assert_linear_memory(from_embeddings("torch", **GTE)[0], 3, monkeypatch)
 

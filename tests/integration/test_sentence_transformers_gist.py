@@ -106,6 +106,11 @@ def test_the_benchmarks_case_is_the_original(implementation):
     compare(of_columns, both(guides, temperature=0.01)[1], *columns(2), tolerance=2e-4)
 
 
+def test_it_compiles_into_one_graph():
+    ours, theirs = both(guide_columns(3), name=CACHED, margin_strategy="relative", margin=0.1)
+    compare(torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs, *columns(3))
+
+
 def test_memory_is_linear(monkeypatch):
     def loss(*embeddings):
         return both(guide_columns(3, len(embeddings[0])), backend="torch")[0](*embeddings)

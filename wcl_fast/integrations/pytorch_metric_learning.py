@@ -186,7 +186,7 @@ def _has_no_loss(pairs: LabelPairs) -> bool:
 
 
 def _logits(loss: Any, embeddings: Tensor, ref_emb: Tensor) -> Logits:
-    common = Common(backend=loss.backend, precision=loss.precision)
+    common: Common = {"backend": loss.backend, "precision": loss.precision}
     logits = Logits.of(embeddings, ref_emb, loss.temperature, bool(loss.distance.normalize_embeddings), common)
     loss.distance.set_default_stats(embeddings, ref_emb, logits.anchors, logits.references)  # if it collects any
     return logits

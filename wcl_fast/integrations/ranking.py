@@ -119,7 +119,7 @@ def _with_hardness(columns: Sequence[Tensor], ranking: Ranking, call: Call) -> T
         in_batch=False,
         normalize=False,
         ids=rows.sample_ids(call).repeat(1 + len(documents)),
-        **ranking.common | Common(reduction="none"),
+        **ranking.common | {"reduction": "none"},
     )
     # That has the right value, but sends a gradient through the added part of each logit. Take it out of all the
     # logits, and give the positive's back: d loss / d positive = exp(−loss) − 1.
