@@ -66,25 +66,33 @@ def padded_width(width: int) -> int:
 
 
 def keys(
-    direction: str, term: str, bounded: bool, exact: bool, width: int, encoders: int, ruled: bool = False
+    direction: str,
+    term: str,
+    bounded: bool,
+    exact: bool,
+    width: int,
+    encoders: int,
+    ruled: bool = False,
+    laden: bool = False,
 ) -> list[str]:
     """Table keys for a launch, most specific first. `direction` is "forward", "two-way" or "backward".
 
-    A `ruled` launch, with a mask, ids or weights, needs more registers, and so has tiles of its own.
+    A `ruled` launch, with a mask, ids or weights, needs more registers, and so has tiles of its own. A `laden` one
+    needs more again, because it also loads the stats of a weight function.
     """
     size = "128" if width <= 128 else "256" if width <= 256 and not exact else "wide"
     general = f"{direction} {'exact' if exact else 'fast'} {size} {('one', 'two')[encoders - 1]}"
     general += " ruled" if ruled else ""
     regime = "bounded" if bounded else "shifted"
     specific = f"{general} {term} {regime}"
-    narrow = [f"{specific} narrow"] if width <= NARROW_WIDTH else []
-    return [*narrow, specific, f"{general} {term}", f"{general} {regime}", general]
+    finest = [f"{specific} laden"] if laden else [f"{specific} narrow"] if width <= NARROW_WIDTH else []
+    return [*finest, specific, f"{general} {term}", f"{general} {regime}", general]
 
 
 def _can_match(key: str) -> bool:
     passes = [loss.passes[-1:] if key.startswith("backward") else loss.passes for loss in LOSSES.values()]
     names = "|".join(each.name for some in passes for each in some)
-    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) narrow)"
+    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) (narrow|laden))"
     return re.fullmatch(r"\S+ \S+ \S+ \S+" + endings, key) is not None
 
 

@@ -86,8 +86,8 @@ class Tiling(Problem):
     def tile_keys(self, direction: str, sweep_pass: Pass, sweep: Sweep) -> list[str]:
         widest = max(self.width, self.guide_width)
         encoders = 2 if self.guide_width and not self.takes_one_encoder(direction, sweep_pass) else 1
-        ruled = self.is_ruled(sweep)
-        return tiles.keys(direction, sweep_pass.name, self.bounded, self.exact, widest, encoders, ruled)
+        ruled, laden = self.is_ruled(sweep), any(self.ties) or self.shapes.values > 0
+        return tiles.keys(direction, sweep_pass.name, self.bounded, self.exact, widest, encoders, ruled, laden)
 
     def tile(self, direction: str, sweep_pass: Pass, sweep: Sweep) -> TileConfig:
         return tiles.choose(runtime.architecture(), self.tile_keys(direction, sweep_pass, sweep))
