@@ -20,7 +20,7 @@ CHOICES = {
     "dtypes": ["float16", "bfloat16", "float32"],
 }
 PLAIN_GRID: dict[str, list[Any]] = {
-    "losses": ["wcl", "nt-xent", "clip", "siglip"],
+    "losses": ["wcl", "nt-xent", "clip", "siglip", "logsumexp", "gist"],
     "implementations": ["triton" if ON_GPU else "torch", "dense", "compiled"],
     "passes": [name for name in CHOICES["passes"] if name != "forward"],
     "dtypes": ["bfloat16" if ON_GPU else "float32"],
