@@ -55,7 +55,9 @@ def test_the_demo_shows_the_loss_and_then_the_run_beside_an_untrained_encoder(wc
     gains = [float(after[:-1]) - float(before[:-1]) for before, after in zip(untrained, trained, strict=True)]
     views_matched, _, worst_group, *_ = gains
     assert views_matched > 5 and worst_group > 15 and min(gains) > 0
-    assert [1 < float(cell) < 2 for cell in cells(out, "0-4 on blue")] == [True] * 4
+    weights = [float(cell) for cell in cells(out, "0-4 on blue")]
+    on_green, on_blue = weights[::2], weights[1::2]
+    assert len(weights) == 4 and 1 < min(on_green) <= max(on_green) < min(on_blue) <= max(on_blue) <= 2
     for name in demo.PICTURES:
         assert str(run / name) in out
         assert len(Image.open(run / name).getcolors(1 << 24)) > 100
