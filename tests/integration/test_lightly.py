@@ -150,7 +150,7 @@ def test_a_bank_without_rows_is_simclr(size):
     assert wcl_fast.NTXentLoss(0.5, size)(z1, z2) == wcl_fast.nt_xent_loss(z1, z2)
 
 
-@pytest.mark.parametrize("size", [-1, (), (4, 0), (4, 5000), (4, 8, 2), 2**40, 4.0, True, None, "4"])
+@pytest.mark.parametrize("size", [-1, (), (4, 0), (4, 2**19 + 1), (4, 8, 2), 2**40, 4.0, True, None, "4"])
 def test_a_bad_size_is_refused(size):
     with pytest.raises((TypeError, ValueError), match="memory_bank_size must be 0, a number of rows"):
         wcl_fast.NTXentLoss(0.5, size)

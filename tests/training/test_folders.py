@@ -25,7 +25,7 @@ def test_images_without_labels_are_all_for_training(places, tmp_path):
     assert (data.labelled, len(data.train), len(data.test)) == (False, len(places), 0)
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"supervised", "oracle-weight"}))
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"supervised", "oracle-weight", "attribute-oracle"}))
 def test_every_self_supervised_method_trains_without_labels(method, folder, wcl, tmp_path):
     out = wcl("train", "folder", "--data", folder / "train/cat", *TINY, "--method", method, "--out", tmp_path / "run")
     assert "4 images without labels" in out
