@@ -232,3 +232,14 @@ def test_other_unsupported_options_and_bad_input_are_refused_by_name(name):
         ours.CrossBatchMemory(build(), 6, miner=part("miners").MultiSimilarityMiner())
     with pytest.raises(ValueError, match="indices_tuple is not supported"):
         ours.CrossBatchMemory(build(), 6)(embeddings, LABELS, (LABELS,) * 3)
+
+
+@BOTH
+def test_second_derivatives_on_the_reference_back_end(name):
+    x = torch.randn(len(LABELS), 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+    def second(loss):
+        (first,) = torch.autograd.grad(loss(x.requires_grad_(), LABELS), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    assert_near(*map(second, both(name, "reference")))

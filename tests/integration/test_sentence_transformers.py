@@ -81,7 +81,7 @@ def test_rows_as_wide_as_splades(directions):
 
 def test_half_precision_columns_ask_for_fast_products_and_round_their_gradients_once():
     ours, halves = from_embeddings(**GTE)[0], [x.bfloat16().requires_grad_() for x in columns(3)]
-    assert {call.may_round for call in record(ours, halves, {})} == {True}
+    assert {call.may_round for call in record(ours, halves, {}).calls} == {True}
     wide = [x.detach().float().requires_grad_() for x in halves]
     found, expected = (torch.autograd.grad(ours(*x), x) for x in (halves, wide))
     assert all(torch.equal(a, b.bfloat16()) for a, b in zip(found, expected, strict=True))
@@ -92,7 +92,7 @@ def test_autocast_by_accelerate_is_seen_through_the_trainers_wrappers():
     loss = ranking_losses()[0].MultipleNegativesRankingLoss(torch.compile(torch.nn.DataParallel(model)), **GTE)
 
     def may_round():
-        return {call.may_round for call in record(loss.compute_loss_from_embeddings, (columns(2), None), {})}
+        return {call.may_round for call in record(loss.compute_loss_from_embeddings, (columns(2), None), {}).calls}
 
     assert may_round() == {False}
     model._original_forward = model.forward  # the trainer's tests show that Accelerate leaves this mark

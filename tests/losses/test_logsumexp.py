@@ -196,6 +196,12 @@ def test_check_of_logarithms_near_zero_and_of_a_mean_that_is_not_finite():
     assert "not finite" in str(wcl_fast.check(logsumexp, a, c, reduction="mean", **ids))
 
 
+def test_check_fails_a_loss_that_is_not_finite_although_its_sums_are_right():
+    ids = {"anchor_ids": draw(1, 3), "candidate_ids": draw(1, 3)}
+    report = wcl_fast.check(lambda x: logsumexp(x, x, **ids).mean(), rows(3))
+    assert report.calls[0].ok and not report.ok and "returned is not finite" in str(report)
+
+
 def one(pair):
     return 1.0
 

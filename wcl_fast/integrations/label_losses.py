@@ -70,8 +70,7 @@ def nt_xent_losses(logits: Logits, pairs: LabelPairs) -> tuple[Tensor, tuple[Ten
 def supcon_losses(logits: Logits, pairs: LabelPairs) -> Tensor:
     """A loss for each anchor, which is 0 if it has no positive."""
     counts, has_own_row = pairs.positive_counts(), pairs.own_rows != NO_ROW
-    order, class_starts = pairs.by_class()
-    class_sums = F.embedding_bag(order, logits.references, class_starts, mode="sum")
+    class_sums = _sums_by_class(logits.references, pairs)
     own = F.embedding(pairs.own_rows.clamp_min(0), logits.references).where(has_own_row[:, None], 0)
     positive_sums = F.embedding(pairs.classes, class_sums) - own
     mean_positive = (logits.anchors * positive_sums).sum(1) / counts.clamp_min(1) / logits.temperature
@@ -85,6 +84,14 @@ def supcon_losses(logits: Logits, pairs: LabelPairs) -> Tensor:
     reference_ids = torch.where(left_out[pairs.ref_classes], row_count + pairs.ref_classes, row_numbers)
     excess = logits.log_sums(anchor_ids, reference_ids) - mean_positive
     return torch.where(left_out[pairs.classes], _softplus(excess), excess).where(counts > 0, 0)
+
+
+def _sums_by_class(references: Tensor, pairs: LabelPairs) -> Tensor:
+    """Each of these adds in a fixed order on its device, and has a second derivative."""
+    zeros = references.new_zeros(len(pairs.class_sizes), references.shape[1])
+    if references.is_cpu:
+        return zeros.index_add(0, pairs.ref_classes, references)
+    return zeros.index_put((pairs.ref_classes,), references, accumulate=True)
 
 
 def _softplus(x: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         >>> report.ok
         True
     """
-    calls = record(loss, args, kwargs)
+    calls, result = record(loss, args, kwargs)
+    finite = not (isinstance(result, torch.Tensor) and result.dim() == 0) or bool(result.isfinite())
     with torch.inference_mode(False), torch.enable_grad():
-        return Report(tuple(map(compare, calls)))
+        return Report(tuple(map(compare, calls)), finite)

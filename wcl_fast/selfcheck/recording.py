@@ -5,7 +5,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,12 @@ from wcl_fast.observing import observers
 from wcl_fast.selfcheck.calls import LossCall
 
 
-def record(loss: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[LossCall]:
+class Recording(NamedTuple):
+    calls: list[LossCall]
+    result: Any
+
+
+def record(loss: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
     """The calls of our losses in `loss(*args, **kwargs)`. Gradients, buffers and generators are then as before."""
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(f"loss must be a function or an instance of a module, got {checks.shown(loss)}")
@@ -36,11 +41,13 @@ def record(loss: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(lambda m, _: recorder.note_module(m)))
         observers.append(recorder)
         undo.callback(observers.remove, recorder)
-        loss(*args, **kwargs)
+        result = loss(*args, **kwargs)
     if not recorder.calls:
         name = getattr(loss, "__qualname__", type(loss).__name__)
-        raise ValueError(f"loss must call one of wcl_fast's losses, but {name} called none")
-    return recorder.calls
+        module = getattr(loss, "__module__", None) or type(loss).__module__
+        hint = "A drop-in calls none for a batch that lacks positive or negative pairs"
+        raise ValueError(f"loss must call one of wcl_fast's losses, but {module}.{name} called none. {hint}")
+    return Recording(recorder.calls, result)
 
 
 class _Recorder:

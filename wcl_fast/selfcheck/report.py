@@ -84,16 +84,18 @@ class CallReport:
 @dataclass(frozen=True, repr=False)
 class Report:
     calls: tuple[CallReport, ...]
+    finite: bool = True  # False if the function returned one number, and that is an infinity or NaN
 
     @property
     def ok(self) -> bool:
-        return all(call.ok for call in self.calls)
+        return self.finite and all(call.ok for call in self.calls)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
         verdict = "The check passed." if self.ok else "The check FAILED."
+        verdict += "" if self.finite else " The loss that the function returned is not finite."
         return "\n\n".join([surroundings(call.device for call in self.calls), *map(str, self.calls), verdict])
 
 

@@ -76,7 +76,7 @@ def tune(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuned:
         >>> wcl_fast.tune(wcl_fast.nt_xent_loss, z1, z2)
         Nothing was tuned: tiles are timed on a CUDA GPU, and the embeddings are on cpu.
     """
-    calls = record(loss, args, kwargs)
+    calls = record(loss, args, kwargs).calls
     timed = [call for call in calls if not _obstacle(call)]
     if not timed:
         warnings.warn(summary := f"Nothing was tuned: {_obstacle(calls[0])}.", stacklevel=2)
