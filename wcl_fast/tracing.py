@@ -1,6 +1,7 @@
 """Hints for `torch.compile`. Its own decorators would import it, and Triton with it, along with this package."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -8,7 +9,14 @@ import torch
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_MIRRORED = {"<": ">", "<=": ">=", "==": "==", "!=": "!=", ">=": "<=", ">": "<"}
+_MIRRORED = {
+    operator.lt: operator.gt,
+    operator.le: operator.ge,
+    operator.eq: operator.eq,
+    operator.ne: operator.ne,
+    operator.ge: operator.le,
+    operator.gt: operator.lt,
+}
 
 
 def constant_when_compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -36,16 +44,22 @@ def specialise_numbers_compared_with(kind: type) -> None:
 def _wrap_comparisons(kind: type) -> None:
     from torch._dynamo.symbolic_convert import compare_op_handlers
     from torch._dynamo.utils import specialize_symnode
+    from torch._dynamo.variables.builtin import BuiltinVariable
+    from torch._dynamo.variables.tensor import supported_comparison_ops
 
-    originals = dict(compare_op_handlers)
+    original = BuiltinVariable.call_function
 
-    def compare(operator: str, translator: Any, operands: list[Any], keywords: Any) -> Any:
-        on_left, on_right = (type(vars(operand).get("value")) is kind for operand in operands)
-        if on_left or on_right:
-            operands = [specialize_symnode(operand.realize()) for operand in operands]
-        if on_right and not on_left:  # PyTorch 2.11 does not ask the right operand
-            operator, operands = _MIRRORED[operator], operands[::-1]
-        return originals[operator](translator, operands, keywords)
+    def call_function(builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> Any:
+        if builtin.fn in _MIRRORED and len(args) == 2:
+            on_left, on_right = (type(vars(operand).get("value")) is kind for operand in args)
+            if on_left or on_right:
+                args = [specialize_symnode(operand.realize()) for operand in args]
+            if on_right and not on_left:  # PyTorch 2.11 does not ask the right operand
+                builtin, args = BuiltinVariable(_MIRRORED[builtin.fn]), args[::-1]
+        return original(builtin, tx, args, kwargs)
 
-    for operator in _MIRRORED:
-        compare_op_handlers[operator] = functools.partial(compare, operator)
+    BuiltinVariable.call_function = call_function  # type: ignore[method-assign,assignment]
+    # `operator.lt(a, b)` now reaches the wrapper. For `a < b`, Dynamo has kept the original method in a table.
+    for sign, comparison in supported_comparison_ops.items():
+        if comparison in _MIRRORED:
+            compare_op_handlers[sign] = BuiltinVariable(comparison).call_function

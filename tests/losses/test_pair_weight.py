@@ -1,6 +1,7 @@
 """A user's own weight function."""
 
 import math
+import operator
 
 import pytest
 import torch
@@ -215,3 +216,20 @@ def test_compiled_with_thresholds_that_change(backend, dynamic):
     query, key = torch.randn(2, 24, 16, device=DEVICE)
     for margin, flag in ((0.1, 1), (0.2, 2), (0.3, 0)):
         assert_near([compiled(query, key, margin, flag)], [loss(query, key, margin, flag)])
+
+
+@pytest.mark.parametrize("compare", [operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt])
+def test_compiled_with_comparisons_that_are_called_as_functions(backend, compare):
+    def loss(query, key, flag):
+        def weight(pair):
+            one = 0 * pair.cos + 1
+            return 1.0 + 2.0 * compare(one, flag) + 4.0 * compare(flag, one)
+
+        return wcl_fast.logsumexp(query, key, pair_weight=weight, backend=backend)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend="eager", dynamic=True)
+    query, key = torch.randn(2, 6, 16, device=DEVICE)
+    for flag in (2, 1, 0.5, 1.0):
+        expected = wcl_fast.logsumexp(query, key) + math.log(1 + 2 * compare(1, flag) + 4 * compare(flag, 1))
+        assert_near([compiled(query, key, flag)], [expected])
