@@ -234,7 +234,9 @@ THREE, FOUR = torch.arange(3), torch.arange(4)
         ({"pair_weight": one, "guide": [torch.ones(3, 2)] * 2}, ValueError, r"candidates and guide\[1\].*rows"),
         ({"pair_weight": lambda pair: pair.values[1], "values": [THREE]}, TypeError, r"values\[1\].*given 1"),
         ({"pair_weight": lambda pair: pair.positive}, TypeError, "given no positive"),
-        ({"mask": THREE > 0}, TypeError, "unknown option mask"),
+        ({"mask": THREE > 0}, TypeError, "no option mask; give candidate_weight=0"),
+        ({"ids": THREE}, TypeError, "no option ids; give anchor_ids and candidate_ids"),
+        ({"margin": 1}, TypeError, "unknown option margin"),
     ],
 )
 def test_bad_input_names_its_cause(keywords, error, message):

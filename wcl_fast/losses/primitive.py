@@ -1,7 +1,7 @@
 """`logsumexp`, the sum from which users write losses of their own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -79,6 +79,7 @@ def logsumexp(
     given = _Given(anchors, candidates, anchor_ids, candidate_ids, candidate_weight, positive, guide, values)
     keywords = {"reduction": "none", **common}
     try:
+        _refuse_other_losses_options(common)
         _check(given, pair_weight)
     except (TypeError, ValueError) as error:
         refuse(error, anchors, keywords)
@@ -106,6 +107,13 @@ def logsumexp(
 def _detached_where_empty(sums: Tensor) -> Tensor:
     """What a user makes of −∞ can have a derivative of NaN, which must not come back."""
     return sums.masked_fill(sums.isneginf(), -math.inf)
+
+
+def _refuse_other_losses_options(common: Mapping[str, Any]) -> None:
+    if "ids" in common:
+        raise TypeError("logsumexp has no option ids; give anchor_ids and candidate_ids")
+    if "mask" in common:
+        raise TypeError("logsumexp has no option mask; give candidate_weight=0 to the candidates to leave out")
 
 
 def _check(given: _Given, pair_weight: PairWeight) -> None:
