@@ -128,6 +128,11 @@ def test_the_verdict_names_the_score_that_did_not_rise(average, worst, expected)
     assert text.startswith(expected) and bool(text) == bool(expected)
 
 
+def test_a_perfect_score_from_the_start_is_not_blamed_on_training():
+    perfect = {"paper": {"accuracy": 1.0, "worst_group_accuracy": 1.0}}
+    assert "cannot show a gain" in verdict({"probe": "paper", "before_training": perfect, "probes": perfect})
+
+
 def test_a_run_whose_pretrained_weights_are_gone_is_still_scored(wcl, folder, tmp_path):
     torch.save(torchvision.models.resnet18().state_dict(), start := tmp_path / "start.pt")
     flags = ["--data", folder, "--pretrained", "--weights", start, "--image-size", 8, "--batch-size", 4]

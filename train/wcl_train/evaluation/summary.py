@@ -23,6 +23,8 @@ def verdict(results: dict[str, Any]) -> str:
         return ""
     probe = results["probe"]
     before, after = results["before_training"][probe], results["probes"][probe]
+    if all(before[key] == after[key] == 1 for key in JUDGED):
+        return f"The {probe} probe scored 100% before training too, so these test images cannot show a gain."
     unhelped = [key for key in JUDGED if after[key] <= before[key]]
     if not unhelped:
         return ""
