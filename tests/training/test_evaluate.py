@@ -39,6 +39,20 @@ def test_the_papers_probes_learn(optimizer):
     assert (probe(features).argmax(1) == labels).float().mean() > 0.8
 
 
+def test_the_sgd_probe_has_the_authors_weight_decay():
+    features, labels = blobs([100, 100])
+    recipe = load_recipe("waterbirds", {"probe_epochs": 3, "probe_lr": 0.5})
+    plain = torch.nn.Linear(4, 2)
+    torch.nn.init.zeros_(plain.weight), torch.nn.init.zeros_(plain.bias)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.5, momentum=0.9, weight_decay=1e-4)
+    for _ in range(3):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(plain(features), labels).backward()
+        optimizer.step()
+    probe = fit_probe(features, labels, torch.ones(200), 2, recipe)
+    torch.testing.assert_close(probe.weight, plain.weight.detach(), rtol=0, atol=1e-6)
+
+
 def test_knn_votes_like_scikit_learn():
     features, labels = blobs([200, 150, 100])
     theirs = KNeighborsClassifier(200, metric="cosine", weights=lambda d: torch.tensor((1 - d) / 0.2).exp().numpy())
@@ -62,9 +76,10 @@ def test_scores_by_group_leave_out_an_empty_group():
     }
 
 
-def test_the_weighted_average_is_unknown_if_a_training_group_has_no_test_image():
+def test_the_worst_group_and_the_weighted_average_are_unknown_if_a_training_group_has_no_test_image():
     train, test = (Split([], torch.tensor([0, 1]), torch.tensor(groups)) for groups in ([0, 2], [0, 3]))
-    assert score(torch.tensor([0, 1]), Data(["x", "y"], list("abcd"), train, test))["train_weighted_accuracy"] is None
+    scores = score(torch.tensor([0, 1]), Data(["x", "y"], list("abcd"), train, test))
+    assert (scores["accuracy"], scores["train_weighted_accuracy"], scores["worst_group_accuracy"]) == (1, None, None)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])

@@ -33,7 +33,9 @@ def test_every_self_supervised_method_trains_without_labels(method, folder, wcl,
 
 
 def test_a_run_without_labels_is_scored_on_labels_that_come_later(folder, table, wcl, tmp_path):
-    command = ["train", "folder", "--data", table.parent / "photos", *TINY, "--out", run := tmp_path / "run"]
+    for i in range(36):
+        write_image(tmp_path / "pool" / f"{i}.png", 100 + i)
+    command = ["train", "folder", "--data", tmp_path / "pool", *TINY, "--out", run := tmp_path / "run"]
     assert "needs labels" in wcl(*command, "--method", "supervised", fails=True)
     wcl(*command)
     assert "scores need labels" in wcl("evaluate", run, fails=True)
@@ -44,13 +46,59 @@ def test_a_run_without_labels_is_scored_on_labels_that_come_later(folder, table,
     assert "features, files for 36 images" in wcl("embed", run, "--out", tmp_path / "features.npz")
 
 
-def test_what_the_scores_leave_out_is_said(folder, wcl, tmp_path):
+def test_files_that_are_left_out_are_counted_aloud(folder, wcl, tmp_path):
     write_image(folder / "train/stray.png", 0)
-    shutil.rmtree(folder / "val/dog")
-    wcl("train", "folder", "--data", folder, *TINY, "--out", tmp_path / "run")
-    stray, unscored = wcl.warnings
+    for name in ("train/cat/a.dcm", "val/dog/b.DCM", "train/dog/features.h5"):
+        (folder / name).touch()
+    out = wcl("train", "folder", "--data", folder, *TINY, "--out", tmp_path / "run")
+    assert "3 file(s) are not read as images: .dcm (2), .h5 (1)." in out
+    (stray,) = wcl.warnings
     assert "in no class folder" in stray and "stray.png" in stray
-    assert "no test image" in unscored and "dog" in unscored
+
+
+def test_every_format_that_pillow_opens_is_used(wcl, tmp_path):
+    for seed, suffix in enumerate(["png", "jp2", "JP2", "tga", "pcx", "jpe", "pnm"]):
+        write_image(tmp_path / "scans.rgb" / "more.bw" / f"{seed}.{suffix}", seed)
+    out = wcl("train", "folder", "--data", tmp_path / "scans.rgb", *TINY, "--out", tmp_path / "run")
+    assert "7 images without labels" in out
+
+
+def test_a_class_without_test_images_stops_the_training(folder, wcl, tmp_path):
+    shutil.rmtree(folder / "val/dog")
+    error = wcl("train", "folder", "--data", folder, *TINY, "--out", tmp_path / "run", fails=True)
+    assert "no test image" in error and "dog" in error
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("names", [("Training", "Testing"), ("TRAIN", "Validation"), ("training", "valid")])
+def test_the_usual_names_are_a_split(names, folder):
+    for old, new in zip(("train", "val"), names, strict=True):
+        (folder / old).rename(folder / new)
+    data = read(folder)
+    assert (data.class_names, len(data.train), len(data.test)) == (["cat", "dog"], 8, 6)
+
+
+@pytest.mark.parametrize("name", ["seg_test", "TestSet", "test2017", "hold-out", "dev", "all/val", "cat/testdata"])
+def test_a_name_that_suggests_a_held_out_part_is_not_trained_on(name, tmp_path):
+    for place in ("valley", "contest", name):
+        write_image(tmp_path / place / "0.png", 0)
+    with pytest.raises(UserError, match=f"--no-detect-split.*\n  {tmp_path / name}$"):
+        read(tmp_path)
+    assert len(read(tmp_path, detect_split=False).train) == 3
+
+
+@pytest.mark.parametrize(
+    ("copy", "message"),
+    [
+        ("Validation", "could both be the val split"),
+        ("test_set", "may hold images that you keep for scoring"),
+        ("train/Cat", "the classes 'Cat' and 'cat' look like two spellings"),
+    ],
+)
+def test_an_ambiguous_folder_beside_the_usual_ones_is_named(copy, message, folder):
+    shutil.copytree(folder / "val", folder / copy)
+    with pytest.raises(UserError, match=message):
+        read(folder)
 
 
 @pytest.mark.parametrize(

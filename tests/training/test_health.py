@@ -1,5 +1,6 @@
 """The log's measures of a batch, and the warning about a collapse."""
 
+import json
 import math
 from unittest import mock
 
@@ -73,11 +74,25 @@ def test_a_collapse_is_told_once_with_its_remedy(wcl, tmp_path):
     (warning,), run = wcl.warnings, tmp_path / "runs/wcl-seed0"
     assert "the biased encoder has collapsed" in warning and "--biased-lr" in warning
     assert sum(record["biased_mean_cosine"] > health.COLLAPSED for record in read_metrics(run)) > 1
-    assert "The biased encoder of `wcl-seed0` ended collapsed" in (tmp_path / "weights.md").read_text()
+    assert "WCL: at the end of 1 of 1 run(s), the biased encoder has collapsed" in (tmp_path / "weights.md").read_text()
     wcl("weights", run, "--batches", 1)
     assert "the biased encoder has collapsed" in wcl.warnings[0]
 
 
 def test_the_main_encoders_collapse_has_its_own_remedy():
-    warnings = health.collapses({"step": 3, "mean_cosine": 0.9999, "biased_mean_cosine": 0.5})
-    assert list(warnings) == ["encoder"] and warnings["encoder"].endswith("a lower --lr")
+    (warning,) = health.troubles({"step": 3, "mean_cosine": 0.9999, "biased_mean_cosine": 0.5}).values()
+    assert warning.startswith("the encoder has collapsed") and warning.endswith("a lower --lr")
+
+
+@pytest.mark.parametrize(("share", "told"), [(0.5, False), (0.51, True)])
+def test_the_floor_is_a_trouble_for_over_half_of_the_anchors(share, told):
+    assert bool(health.troubles({"step": 3, "clamped_share": share})) == told
+
+
+def test_a_run_at_the_floor_says_so_and_so_do_its_results(wcl, tmp_path):
+    flags = ["--method", "dcl", "--tau-plus", 0.9, "--temperature", 0.1, "--max-steps", 4, "--log-every", 1]
+    wcl("train", "digits", *flags, "--out", tmp_path)
+    (warning,), trouble = wcl.warnings, "over half of the anchors are at the debiasing floor"
+    assert trouble in warning and "--tau-plus" in warning
+    assert trouble in wcl("evaluate", tmp_path)
+    assert trouble in json.loads((tmp_path / "results.json").read_text())["warnings"][0]

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from tests.training.support import ATTRIBUTES, LABELS, TINY, read_csv, write_image
-from wcl_train.data import read_data
+from wcl_train.data import own_table, read_data
+from wcl_train.data.entries import Entry
 from wcl_train.errors import UserError
 from wcl_train.recipe_files import load_recipe
 from wcl_train.support.text import read_text
@@ -133,6 +134,10 @@ def test_no_name_is_decoded_as_another(name, rows, tmp_path):
         (lambda text: text.replace("café,mer", "a / b,c").replace("thé,mer", "a,b / c"), "both called 'a / b / c'"),
         (lambda text: text.replace(",train", ',train,"5 inch', 1), "line 2: a quotation mark opens here"),
         (lambda text: text.replace(",thé,", ",thé, vert,", 1), "line 3: expected 4 values, found 5"),
+        (lambda text: text.replace("attribute", "Attributes"), "has a column 'Attributes', but none named attribute"),
+        (lambda text: text.replace("thé,mer", "Thé,mer"), "the labels 'Thé' and 'thé' look like two spellings"),
+        (lambda text: text.replace("thé,mer", "thé,MER"), "the attributes 'MER' and 'mer' look like two spellings"),
+        (lambda text: text.replace("thé", "1").replace("œuf", "1.0"), "the labels '1' and '1.0' look like two"),
         (lambda text: text.replace("label", "class"), "no header with the columns file, label"),
         (lambda text: b"PK\3\4\x14\0\6\0\x8d", "is not text in UTF-8, UTF-16 or Windows-1252"),
     ],
@@ -144,16 +149,65 @@ def test_a_broken_table_is_named_before_anything_is_written(change, message, tab
     assert not (tmp_path / "run").exists()
 
 
-def test_a_misspelt_column_is_pointed_out(table, capsys):
-    rewrite(table, lambda text: text.replace("attribute", "attributes"))
-    read(table)
-    assert "no column named attribute, and these are not read: attributes" in capsys.readouterr().err
+@pytest.mark.parametrize("title", ["set", "Usage", ""])
+def test_a_column_of_split_names_is_the_split(title, table):
+    expected = contents(read(table))
+    rewrite(table, lambda text: text.replace(",split", f",{title}").replace(",test", ",Testing"))
+    assert contents(read(table)) == expected
 
 
-def test_names_that_differ_only_in_case_are_pointed_out(table, capsys):
-    rewrite(table, lambda text: text.replace("thé,mer", "Thé,mer"))
-    assert len(read(table).class_names) == 4
-    assert "count as different: 'Thé', 'thé'" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("title", "values"),
+    [
+        ("fold", ["0", "1", "2"]),
+        ("is_test", ["no", "no", "yes"]),
+        ("part", ["Training", "PublicTest", "PrivateTest"]),
+        ("part", ["train", "", "test"]),
+        ("part", ["train", "train", "train"]),
+        ("a,b", ["train,test", "val,train", "test,train"]),
+    ],
+)
+def test_a_column_that_may_be_a_split_is_named(title, values, table):
+    header, *rows = columns(table.read_text("utf-8"), 0, 1).splitlines()
+    table.write_text(
+        "\n".join([f"{header},{title}", *(f"{row},{values[i // 12]}" for i, row in enumerate(rows))]), "utf-8"
+    )
+    with pytest.raises(UserError, match=f"--no-detect-split.*\n  the column '{title.split(',')[0]}'"):
+        read(table)
+    assert len(read(table, detect_split=False).made_split) == 36
+
+
+def test_paths_that_suggest_a_split_are_named(folder):
+    rows = [f"{path.relative_to(folder.parent)},{path.parent.name}" for path in folder.rglob("*.png")]
+    (table := folder.parent / "labels.csv").write_text("\n".join(["file,label", *rows]))
+    with pytest.raises(UserError, match="the folder 'val'"):
+        read(table)
+    table.write_text("\n".join(["file,label", *(row for row in rows if "val" in row)]))
+    assert len(read(table).made_split) == 6
+
+
+@pytest.mark.parametrize(("encoding", "told"), [("cp1251", True), ("utf-8", False), ("utf-16", False)])
+def test_an_encoding_that_had_to_be_assumed_is_named(encoding, told, tmp_path, capsys):
+    (tmp_path / "table.csv").write_text("file,label\n0.png,кот\n", encoding)
+    assert ("кот" in read_text(tmp_path / "table.csv")) != told
+    assert ("read as Windows-1252. If its names look wrong, save it as UTF-8" in capsys.readouterr().err) == told
+
+
+def test_attribute_values_are_not_compared_with_each_other(table, monkeypatch):
+    comparisons = Counter()
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons["made"] += 1
+            return str.__eq__(self, other)
+
+    names = [Name(f"site {i}") for i in range(500)]
+    entries = [Entry(f"{i}", table, i, "ab"[i % 2], names[i // 4], "", "") for i in range(2000)]
+    monkeypatch.setattr(own_table, "read_entries", lambda *_, **__: entries)
+    assert read(table).group_attributes == 2 * list(range(500))
+    assert comparisons["made"] < 10 * len(entries)
 
 
 def test_a_table_and_a_folder_are_not_mistaken_for_each_other(table):
@@ -218,9 +272,9 @@ def test_a_stored_split_reads_back_as_the_same_data_and_holds_no_formula(tmp_pat
     assert not [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))]
 
 
-def test_a_split_that_is_given_back_to_its_run_is_kept(table, wcl, tmp_path):
+def test_a_split_that_is_given_back_to_its_run_is_kept(table, folder, wcl, tmp_path):
     rewrite(table, lambda text: columns(text, 0, 1, 2))
-    wcl("train", "folder", "--data", table.parent, *TINY, "--epochs", 0, "--out", run := tmp_path / "run")
+    wcl("train", "folder", "--data", folder / "train/cat", *TINY, "--epochs", 0, "--out", run := tmp_path / "run")
     scores = wcl("evaluate", run, "--data", table).splitlines()[-3:]
     stored = (run / "split.csv").read_bytes()
     assert wcl("evaluate", run, "--data", run / "split.csv").splitlines()[-3:] == scores

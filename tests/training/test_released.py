@@ -1,4 +1,4 @@
-"""The first release's flags and both releases' run folders keep working."""
+"""The first release's flags and every release's run folders keep working."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.training.support import read_csv
 from wcl_train.cli import build_parser
 from wcl_train.recipe import KEYS
 from wcl_train.training.metrics import read_metrics
@@ -59,7 +60,7 @@ def test_the_finished_run_is_left_alone_and_scores_as_it_did(released, wcl):
     assert "before training: average accuracy" in wcl("evaluate", run)
     now = json.loads((run / "results.json").read_text())
     assert now.keys() >= before.keys()
-    assert (now["step"], now["finished"], now["settings"]) == (18, True, before["settings"])
+    assert (now["step"], now["finished"]) == (18, True) and now["settings"].items() >= before["settings"].items()
     for probe, scores in before["probes"].items():
         for name, group in scores["groups"].items():  # another processor's rounding may move an image or two
             assert now["probes"][probe]["groups"][name] == pytest.approx(group, abs=2.5 / group["count"])
@@ -72,7 +73,7 @@ def test_the_stopped_run_goes_on_like_a_new_one(released, wcl):
     assert "these scores are for step 20" in wcl("evaluate", run)
     command = ["train", "digits", "--epochs", 20, "--log-every", 20]
     assert "from step 20 of 180" in wcl(*command, "--out", run)
-    wcl(*command, "--max-steps", 60, "--out", new)
+    wcl(*command, "--stack-views", "--max-steps", 60, "--out", new)
     assert read_metrics(run)[0] == first_record
     losses = [[record["loss"] for record in read_metrics(folder)] for folder in (run, new)]
     assert losses[0][:3] == pytest.approx(losses[1], rel=1e-4)  # it kept its weights and its optimiser's state
@@ -100,7 +101,7 @@ def test_a_finished_table_run_keeps_its_split_and_its_scores(second, wcl):
 
     wcl("evaluate", run, *data)
     before, now = json.loads(files[run / "results.json"]), json.loads((run / "results.json").read_text())
-    assert (now["settings"], now["groups"]) == (before["settings"], before["groups"])
+    assert now["groups"] == before["groups"] and now["settings"].items() >= before["settings"].items()
     assert (run / "split.csv").read_bytes() == files[run / "split.csv"]
     assert "average accuracy" in wcl("evaluate", run, "--data", run / "split.csv")
 
@@ -110,19 +111,21 @@ def test_a_stopped_table_run_goes_on_with_its_split(second, wcl):
     split = (run / "split.csv").read_bytes()
     command = ["train", "table", "--data", second / "images/labels.csv", *SECOND_RELEASE, "--split-seed", 7]
     assert "from step 2 of 6" in wcl(*command, "--out", run)
-    wcl(*command, "--out", new)
+    wcl(*command, "--stack-views", "--out", new)
     losses = [[record["loss"] for record in read_metrics(folder)] for folder in (run, new)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert "not finished" not in wcl("evaluate", run)
     assert (run / "split.csv").read_bytes() == split
 
 
-def test_a_run_without_labels_is_scored_with_a_caveat_and_goes_on(second, wcl):
+def test_a_run_without_labels_goes_on_and_then_knows_its_images(second, folder, wcl):
     run, table = second / "unlabelled", second / "images/labels.csv"
-    assert "these scores are for step 2" in wcl("evaluate", run, "--data", table)
-    assert "has no record of its images" in wcl.warnings[0]
+    assert "has no record of its images" in wcl("evaluate", run, "--data", table, fails=True)
+    assert "these scores are for step 2" in wcl("evaluate", run, "--data", table, "--score-trained-images")
     assert (run / "split.csv").read_bytes() == (second / "finished/split.csv").read_bytes()
     assert "from step 2 of 9" in wcl("train", "folder", "--data", table.parent, *SECOND_RELEASE, *SIMCLR, "--out", run)
+    assert "trained on all 12 test images" in wcl("evaluate", run, "--data", table, fails=True)
+    assert "average accuracy" in wcl("evaluate", run, "--data", folder)
 
 
 def test_a_run_whose_class_names_kept_their_apostrophes_goes_on(second, wcl):
@@ -130,3 +133,63 @@ def test_a_run_whose_class_names_kept_their_apostrophes_goes_on(second, wcl):
     assert "from step 2 of 6" in wcl("train", "table", "--data", table, *SECOND_RELEASE, *SIMCLR, "--out", run)
     wcl("evaluate", run)
     assert "+1 / blue" in json.loads((run / "results.json").read_text())["groups"]
+
+
+THIRD_RELEASE = (
+    "--model mlp --image-size 4 --head-hidden 8 --embedding-dim 8 --batch-size 8 --max-steps 6 --log-every 1 "
+    "--optimizer sgd"
+)
+THIRD_RUNS = {
+    "table": "table --data scans/labels.csv",
+    "folder": "folder --data pets --method simclr",
+    "digits": "digits --data-seed 100 --method simclr",
+}
+
+
+@pytest.fixture
+def third(tmp_path, monkeypatch):
+    """Runs of release 0679e64, with batch norm, that were stopped at step 2, and their logs had they gone on.
+
+    A new run would read their data otherwise, or refuse it. The table has the labels cat and Cat, copies, and the
+    columns set and patient. The folder has Training/ and Testing/, with some JPEG 2000 files.
+    """
+    with tarfile.open(Path(__file__).parent / "data/run-folders-v3.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return lambda name: ["train", *THIRD_RUNS[name].split(), *THIRD_RELEASE.split(), "--out", name]
+
+
+@pytest.mark.parametrize("name", THIRD_RUNS)
+def test_a_run_resumes_with_the_step_and_the_split_that_it_began_with(name, third, wcl):
+    assert "stack_views was True, now False" in wcl(*third(name), "--no-stack-views", fails=True)
+    assert "from step 2 of 6" in wcl(*third(name))
+    expected = [json.loads(line)["loss"] for line in Path(f"{name}-unstopped.jsonl").read_text().splitlines()]
+    assert [record["loss"] for record in read_metrics(Path(name))] == pytest.approx(expected, rel=1e-4)
+    Path(name, "encoder.pt").unlink()
+    assert "from step 6 of 6" in wcl(*third(name))  # from the files that this release wrote
+    assert "features" in wcl("embed", name, "--out", "features.npz")
+
+
+def test_its_scores_leave_out_what_its_split_let_through(third, wcl):
+    split, flags = read_csv(Path("table/split.csv")), ["evaluate", "table", "--data", "scans/labels.csv"]
+    assert "--split-by 'patient'" in wcl(*flags, fails=True)
+    wcl(*flags, "--split-by", "patient")
+
+    def origin(row):
+        """Images 0 to 29 are pairs of one patient, and 50 to 59 are copies of 35 to 44."""
+        number = int(Path(row["file"]).stem)
+        return number // 2 if number < 30 else number - 15 if number >= 50 else number
+
+    trained = {origin(row) for row in split if row["split"] == "train"}
+    leaked = sum(origin(row) in trained for row in split if row["split"] == "test")
+    assert json.loads(Path("table/results.json").read_text())["trained_on"]["left_out"] == leaked > 0
+    assert [row["split"] for row in read_csv(Path("table/split.csv"))] == [row["split"] for row in split]
+
+
+def test_an_experiment_that_holds_such_a_run_takes_its_step_throughout(third, wcl):
+    Path("out/runs").mkdir(parents=True)
+    Path("table").rename("out/runs/wcl-seed0")
+    flags = ["--recipe", *THIRD_RUNS["table"].split(), *THIRD_RELEASE.split(), "--split-by", "none", "--seeds", 2]
+    assert "from step 2 of 6" in wcl("experiment", "weights", *flags, "--out", "out")
+    old, new = (RunFolder(Path(f"out/runs/wcl-seed{seed}")) for seed in (0, 1))
+    assert new.recipe().stack_views and new.split.read_bytes() == old.split.read_bytes()

@@ -34,11 +34,11 @@ def assert_same_run(first, second):
 
 
 @contextlib.contextmanager
-def past_first_checkpoint(command, env, run):
+def running_until(reached, command, env):
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
-            while not (run / "checkpoint.pt").exists():
-                assert process.poll() is None, "the run ended before its first checkpoint"
+            while not reached():
+                assert process.poll() is None, "the run ended too soon"
                 time.sleep(0.005)
             yield process
         finally:
@@ -47,9 +47,8 @@ def past_first_checkpoint(command, env, run):
 
 def test_a_killed_run_ends_like_one_left_alone(wcl, child_env, tmp_path):
     killed, alone = tmp_path / "killed", tmp_path / "alone"
-    with past_first_checkpoint(
-        [sys.executable, "-m", "wcl_train", *LONG, "--out", killed], child_env, killed
-    ) as process:
+    command = [sys.executable, "-m", "wcl_train", *LONG, "--out", killed]
+    with running_until((killed / "checkpoint.pt").exists, command, child_env) as process:
         process.kill()
         assert process.wait() == -signal.SIGKILL
     assert 0 < RunFolder(killed).load()["step"] < 50
@@ -61,28 +60,35 @@ def test_a_killed_run_ends_like_one_left_alone(wcl, child_env, tmp_path):
     assert_same_run(killed, alone)
 
 
-def test_torchrun_resumes_after_one_rank_is_killed(child_env, tmp_path):
+def test_torchrun_resumes_after_sigterm_and_after_one_rank_is_killed(child_env, tmp_path):
     """Two ranks with 17 and 16 pairs, each in micro-batches. They are forked, as importing costs more than training."""
 
-    def torchrun(run):
+    def torchrun(run, *more):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         launcher = "import wcl_train.cli, torch.distributed.run as torchrun; torchrun.main()"
         ranks = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --max-restarts 1 --start-method fork"
-        flags = [*LONG, "--micro-batch", "16", "--max-steps", "16", "--out", run]
+        flags = [*LONG, "--micro-batch", "16", "--log-every", "1", "--max-steps", "16", "--out", run, *more]
         return [sys.executable, "-c", launcher, *ranks.split(), "--run-path", entry.__file__, *flags]
 
     killed, alone = tmp_path / "killed", tmp_path / "alone"
-    with past_first_checkpoint(torchrun(killed), child_env, killed) as launcher:
+    untimed = torchrun(killed, "--checkpoint-seconds", "9999")
+    with running_until(lambda: read_metrics(killed), untimed, child_env) as launcher:
+        launcher.terminate()
+        launcher.communicate(timeout=300)
+    stopped_at = RunFolder(killed).load()["step"]
+    assert stopped_at == read_metrics(killed)[-1]["step"] < 12
+
+    with running_until(lambda: read_metrics(killed)[-1]["step"] > stopped_at, torchrun(killed), child_env) as launcher:
         _, rank = sorted(psutil.Process(launcher.pid).children(), key=lambda child: (child.create_time(), child.pid))
         rank.kill()
         out, _ = launcher.communicate(timeout=300)
         assert launcher.returncode == 0
-    assert out.count("Resuming") == 1
+    assert out.count("Resuming") == 2 and f"from step {stopped_at} " in out
     subprocess.run(torchrun(alone), env=child_env, check=True, timeout=300)
     assert_same_run(killed, alone)
-    assert [record["step"] for record in read_metrics(alone)] == list(range(2, 17, 2))
+    assert [record["step"] for record in read_metrics(alone)] == list(range(1, 17))
 
 
 def snapshot(run):

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.training.support import write_image
 from wcl_train.data.augment import crop_and_rotate
 from wcl_train.errors import UserError
 from wcl_train.experiments import grids
@@ -43,7 +44,8 @@ def test_a_finished_run_is_scored_on_other_test_images(wcl, train, folder, tmp_p
     (folder / "test").mkdir()
     shutil.copy(folder / "val/cat/0.png", folder / "test")
     assert count() == 3  # a test folder without labels leaves the validation images
-    shutil.copytree(folder / "train", folder / "test", dirs_exist_ok=True)
+    for i in range(8):
+        write_image(folder / "test" / ("cat", "dog")[i % 2] / f"{i}.png", 100 + i)
     assert (count(), count("--test-split", "val")) == (4, 3)
 
 

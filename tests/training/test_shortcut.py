@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 from tests.training.support import TINY, read_csv
-from wcl_train.data import Data, Split, read_data
+from wcl_train.data import Data, Split, load_data, read_data
 from wcl_train.data.augment import augment
 from wcl_train.evaluation.weights import WeightHistogram, means_by_attribute
 from wcl_train.experiments import EXPERIMENTS
@@ -17,6 +18,8 @@ from wcl_train.experiments.shortcut.rows import ROWS
 from wcl_train.experiments.shortcut.settings import PACKAGED, read_settings
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe
+from wcl_train.support.world import World
+from wcl_train.training.run_folder import RunFolder
 
 QUICK = ["--max-steps", 2, "--batch-size", 16, "--probe-epochs", 5]
 
@@ -38,6 +41,30 @@ def test_the_colour_follows_the_class_in_training_only(name, agreement, cifar_fo
     assert not torch.equal(read_data(replace(recipe, data_seed=1)).train.images, data.train.images)
 
 
+def test_the_digits_that_the_search_uses_are_never_scored(monkeypatch):
+    digits = load_digits()
+    for number, image in enumerate(digits.images):  # full ink shows on any background, so it can number the digit
+        image[:] = 0
+        image.flat[:11] = [16 * (number >> bit & 1) for bit in range(11)]
+    monkeypatch.setattr("wcl_train.data.digits.load_digits", lambda: digits)
+
+    def numbers(split):
+        return {tuple(bits) for bits in (split.images.amin(1).flatten(1)[:, :11] == 255).tolist()}
+
+    base = load_recipe("shortcut-digits")
+    scored = set().union(*(numbers(read_data(replace(base, data_seed=seed)).test) for seed in (1000, 1001, 1019)))
+    assert len(scored) == 539
+    for seed in range(3):
+        data = load_data(search.cells(base)[0].recipe(base, seed), World(torch.device("cpu")))
+        assert len(numbers(data.train) | numbers(data.test) | scored) == len(data.train) + len(data.test) / 2 + 539
+
+
+def test_the_search_on_cifar_uses_training_objects_only(cifar_folders):
+    base = load_recipe("shortcut-cifar10", {"data": str(cifar_folders)})
+    data, tuning = read_data(base), read_data(search.cells(base)[0].recipe(base, 0))
+    assert sorted(tuning.train.digests + list(set(tuning.test.digests))) == sorted(data.train.digests)
+
+
 def test_noise_has_its_standard_deviation_in_each_channel_of_a_grey_image():
     grey = torch.full((64, 1, 8, 8), 128, dtype=torch.uint8)
     views = augment(grey, Recipe(image_size=8, noise=0.1), cropped=False) / 255
@@ -51,30 +78,32 @@ def test_the_stored_settings_were_searched_for_todays_recipe_on_other_seeds(name
     assert settings.other_keys(recipe) == [] and settings.other_keys(replace(recipe, lr=0.5)) == ["lr"]
     assert all(settings.rows[row.name] in row.candidates for row in ROWS)
     assert len({len(row.candidates) for row in ROWS}) == 1
+    debiased = [row for row in ROWS if row.keys["method"] in ("dcl", "wcl")]
+    assert [{setting["tau_plus"] for setting in row.candidates} for row in debiased] == 3 * [{0, 0.01, 0.1}]
     assert max(settings.seeds) < EXPERIMENTS["shortcut"].first_seed
 
 
 def test_the_report_gives_the_runs_scores_with_and_without_the_shortcut(wcl, tmp_path):
     out = wcl("experiment", "shortcut", *QUICK, "--seeds", 2, "--out", tmp_path)
-    assert "standard error over 2 seed(s), counted from 100" in out and "no headroom" in out
-    assert "differs from this one in `max_steps`, `batch_size`" in out and "scored here too" not in out
+    assert "standard error over 2 seed(s), counted from 1000" in out and "no headroom" in out
+    assert "differs from this one in `max_steps`, `batch_size`" in out
     runs = read_csv(tmp_path / "shortcut-runs.csv")
     runs = {(row["name"], row["column"], int(row["seed"])): tmp_path / "runs" / row["run"] for row in runs}
     assert len(set(runs.values())) == 8 * 2 * 2
     stored = read_settings(load_recipe("shortcut-digits"), None).rows
 
     for column, agreement, file in (("", 0.95, "shortcut"), ("no shortcut", 0.5, "shortcut-control")):
-        recipe = json.loads((runs["Oracle", column, 101] / "run.json").read_text())["recipe"]
-        assert recipe.items() >= ({"agreement": agreement, "data_seed": 101} | stored["Oracle"]).items()
+        recipe = json.loads((runs["Oracle", column, 1001] / "run.json").read_text())["recipe"]
+        assert recipe.items() >= ({"agreement": agreement, "data_seed": 1001} | stored["Oracle"]).items()
         oracle, simclr = (
-            torch.tensor([100 * results(runs[name, column, seed])["accuracy"] for seed in (100, 101)])
+            torch.tensor([100 * results(runs[name, column, seed])["accuracy"] for seed in (1000, 1001)])
             for name in ("Oracle", "SimCLR")
         )
         for table, values in ((f"{file}.csv", oracle), (f"{file}-paired.csv", oracle - simclr)):
             last = read_csv(tmp_path / table)[-1]
             expected = [values.mean().item(), values.diff().abs().item() / 2]
             assert [float(last["Average mean"]), float(last["Average se"])] == pytest.approx(expected, abs=1e-3)
-    assert len({results(run)["settings"]["test_data"] for run in runs.values()}) == 2  # a split for each seed
+    assert len({results(run)["settings"]["test_data"] for run in runs.values()}) == 2  # each seed paints its own
 
     default, distance = (
         float(row["The anchor's attribute mean"]) - float(row["Another attribute mean"])
@@ -83,13 +112,18 @@ def test_the_report_gives_the_runs_scores_with_and_without_the_shortcut(wcl, tmp
     assert default < 0 < distance  # the two variants weigh opposite negatives
 
 
-def test_a_search_on_ones_own_table_chooses_on_its_validation_split(wcl, table, monkeypatch, tmp_path):
-    monkeypatch.setattr(search, "ROWS", [replace(row, candidates=row.candidates[::7]) for row in ROWS])
+def test_a_search_on_ones_own_table_never_sees_the_scored_images(wcl, table, monkeypatch, tmp_path):
+    """With no test rows, the validation images are the scored ones."""
+    table.write_text(table.read_text("utf-8").replace(",test", ",val"), "utf-8")
+    monkeypatch.setattr(search, "ROWS", [replace(row, candidates=row.candidates[::17]) for row in ROWS])
     flags = ["--recipe", "table", "--data", table, *TINY, "--seeds", 1, "--out", out := tmp_path / "out"]
     assert "no settings are stored for the table data set" in wcl("experiment", "shortcut", *flags, fails=True)
 
     def scores(grid, cell, key="accuracy"):
-        assert results(grid.run(cell, 0).path)["settings"]["test_split"] == "val"
+        run = grid.run(cell, 0)
+        assert [group["count"] for group in results(run.path)["groups"].values()] == 9 * [1]
+        trained_on = RunFolder.read(run.digests)["digests"].tolist()
+        assert len(trained_on) == 9 and set(trained_on) < set(grid.data.train.digests)
         best_is_last = (cell.name == "DCL") == (key == "worst_group_accuracy")
         return [cell.changes["temperature"] * (1 if best_is_last else -1)]
 
@@ -98,18 +132,19 @@ def test_a_search_on_ones_own_table_chooses_on_its_validation_split(wcl, table, 
         wcl("experiment", "shortcut-search", *flags)
     file = out / "shortcut-settings.json"
     chosen = json.loads(file.read_text())["rows"]
-    assert (chosen["DCL"], chosen["SimCLR"]) == ({"temperature": 2.0}, {"temperature": 0.05})
+    assert (chosen["DCL"], chosen["SimCLR"]) == ({"temperature": 1.0, "tau_plus": 0.1}, {"temperature": 0.03})
 
-    report = wcl("experiment", "shortcut", *flags, "--settings", file, "--seed", 0)
-    assert "scored here too" in report and "Without the shortcut" not in report
-    assert read_csv(out / "shortcut.csv")[2]["Setting"] == "t = 2"
-    assert results(out / "runs/dcl-temperature-2.0-seed0")["settings"]["test_split"] == "test"
+    compare = ["experiment", "shortcut", *flags, "--settings", file]
+    assert "chosen on the seed(s) 0" in wcl(*compare, "--seed", 0, fails=True)
+    assert "Without the shortcut" not in wcl(*compare)
+    assert read_csv(out / "shortcut.csv")[2]["Setting"] == "t = 1, τ⁺ = 0.1"
+    assert results(out / "runs/dcl-temperature-1.0-seed1000")["settings"]["test_split"] == "test"
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda file: file.update(format=2), "does not hold settings in format 1"),
+        (lambda file: file.update(format=1), "does not hold settings in format 2"),
         (lambda file: file["rows"].pop("DCL"), "must give the row 'DCL' its temperature"),
         (lambda file: file["rows"]["DCL"].update(temperature=0), "row 'DCL': temperature must lie in"),
     ],
@@ -125,6 +160,11 @@ def test_flags_that_cannot_apply_are_refused(wcl, tmp_path):
     assert "is not a file" in wcl("experiment", "shortcut", "--settings", tmp_path, fails=True)
     assert "only the shortcut experiment" in wcl("experiment", "methods", "--settings", tmp_path, fails=True)
     assert "sets temperature itself" in wcl("experiment", "shortcut", "--temperature", 1, fails=True)
+    assert "kept clear of other test images" in wcl("experiment", "shortcut", "--split-seed", 1, fails=True)
+    (tmp_path / "mine.toml").write_text('extends = "table"\ntest_split = "val"')
+    assert "remove its test_split" in wcl(
+        "experiment", "shortcut-search", "--recipe", tmp_path / "mine.toml", fails=True
+    )
     assert "sets data_seed itself" in wcl("experiment", "shortcut-search", "--data-seed", 1, fails=True)
 
 

@@ -1,5 +1,6 @@
 """`--split-by` keeps the images of one patient or product in one split."""
 
+import json
 import random
 from collections import Counter, defaultdict
 from itertools import product
@@ -37,7 +38,7 @@ def split_rows(rows, seed=0):
         Entry(file=f"{i}.png", path=Path(), line=i + 2, label=label, attribute=attribute, split="", subject=subject)
         for i, (label, attribute, subject) in enumerate(rows)
     ]
-    return make_split(entries, Recipe(dataset="table", split_by="patient", split_seed=seed))
+    return make_split(entries, [], Recipe(dataset="table", split_by="patient", split_seed=seed))
 
 
 def is_divided(pairs):
@@ -50,20 +51,53 @@ def is_divided(pairs):
 
 def test_a_run_keeps_each_patient_in_one_split(patients, wcl, tmp_path):
     command = ["train", "table", "--data", patients, *TINY, "--epochs", 0, "--out", run := tmp_path / "run"]
-    assert "Each value of Patient ID is in one split only" in wcl(*command, "--split-by", "Patient ID")
+    assert "No value of Patient ID is both trained on and scored" in wcl(*command, "--split-by", "Patient ID")
     rows = read_csv(run / "split.csv")
     assert not is_divided((row["Patient ID"], row["split"]) for row in rows)
     assert Counter(row["split"] for row in rows) == {"train": 42, "val": 6, "test": 12}
     wcl("evaluate", run)
     wcl("evaluate", run, "--data", run / "split.csv")
     assert read_csv(run / "split.csv") == rows
-    assert "trained on other data" in wcl(*command, fails=True)
-    assert "trained on other data" in wcl("evaluate", run, "--split-by", "", fails=True)
+    assert "--split-by 'Patient ID'" in wcl(*command, fails=True)
+    assert "trained on other data" in wcl("evaluate", run, "--split-by", "none", fails=True)
 
 
-def test_labels_that_come_later_are_split_by_patient_too(patients, wcl, tmp_path):
-    wcl("train", "folder", "--data", patients.parent, *TINY, "--epochs", 0, "--out", run := tmp_path / "run")
-    for flags, divided in (([], True), (["--split-by", "patient_id"], False)):
+@pytest.mark.parametrize("title", ["Patient ID", "patientid", "Subject", "case_no", "anon_patient", "mouseId", "PID"])
+def test_a_column_of_patients_needs_an_answer(title, patients):
+    patients.write_text(patients.read_text().replace("Patient ID", title))
+    with pytest.raises(UserError, match=f"--split-by '{title}'.*--split-by none"):
+        read(patients, split_by="")
+    assert len(read(patients, split_by="none").test) == len(read(patients, split_by=title).test) == 12
+
+
+@pytest.mark.parametrize(("title", "values"), [("Patient Age", 20), ("class_id", 2), ("image_id", 60), ("patient", 60)])
+def test_a_column_that_joins_no_patients_images_needs_none(title, values, patients):
+    rows = [f"{i}.png,{'ab'[i % 2]},{i % values}" for i in range(60)]
+    patients.write_text("\n".join([f"file,label,{title}", *rows]))
+    assert len(read(patients, split_by="").test) == 12
+
+
+def test_splitting_by_study_must_not_divide_a_patient(patients):
+    header, *rows = patients.read_text().splitlines()
+    patients.write_text("\n".join([f"{header},study", *(f"{row},{i}" for i, row in enumerate(rows))]))
+    with pytest.raises(UserError, match="--split-by 'Patient ID'"):
+        read(patients, split_by="study")
+    assert len(read(patients).test) == 12
+
+
+def test_a_patient_whom_an_earlier_run_saw_once_is_not_scored(patients, wcl, tmp_path):
+    (pool := tmp_path / "pool").mkdir()
+    for path in read(patients).test.images[:1] + read(patients).train.images[:3]:
+        (pool / path.name).symlink_to(path)
+    wcl("train", "folder", "--data", pool, *TINY, "--epochs", 0, "--out", run := tmp_path / "run")
+    wcl("evaluate", run, "--data", patients, "--split-by", "patient_id")
+    assert json.loads((run / "results.json").read_text())["trained_on"] == {"left_out": 3, "scored": 0}
+
+
+def test_labels_that_come_later_are_split_by_patient_too(patients, folder, wcl, tmp_path):
+    wcl("train", "folder", "--data", folder / "train/cat", *TINY, "--epochs", 0, "--out", run := tmp_path / "run")
+    assert "--split-by 'Patient ID'" in wcl("evaluate", run, "--data", patients, fails=True)
+    for flags, divided in ((["--split-by", "none"], True), (["--split-by", "patient_id"], False)):
         wcl("evaluate", run, "--data", patients, *flags)
         pairs = [(int(Path(row["file"]).stem) // 3, row["split"]) for row in read_csv(run / "split.csv")]
         assert is_divided(pairs) == divided
@@ -77,7 +111,10 @@ def test_only_the_split_seed_changes_the_split(patients):
     assert read(patients, split_seed=1).test.images != expected
 
 
-@pytest.mark.parametrize("spellings", [("{}", "00{}", "{}.0"), ("P{}", "p{}", "P {}"), ("P{}", "Ｐ{}", "P{}\u200b")])
+@pytest.mark.parametrize(
+    "spellings",
+    [("{}", "00{}", "{}.0"), ("{}", "{:.1E}", "{:.2e}"), ("P{}", "p{}", "P {}"), ("P{}", "Ｐ{}", "P{}\u200b")],
+)
 def test_spellings_of_one_patient_stay_together(spellings):
     rows = [("ab"[i % 2], "", spelling.format(i)) for i in range(20) for spelling in spellings]
     assert not is_divided((place // 3, entry.split) for place, entry in enumerate(split_rows(rows)))
@@ -120,11 +157,12 @@ def test_a_small_table_is_refused_only_if_it_has_no_split():
     assert min(outcomes[True], outcomes[False]) > 20
 
 
-def test_a_stand_in_for_an_unknown_patient_is_pointed_out(patients, capsys):
-    patients.write_text(patients.read_text().replace("59.png,ill,19", "59.png,ill,N/A"))
-    read(patients)
-    warning = capsys.readouterr().err
-    assert "1 row(s) seem to have no patient_id" in warning and "line 61: 'N/A'" in warning
+def test_a_patient_in_scientific_notation_is_one_patient(patients):
+    expected = read(patients).test.images
+    patients.write_text(patients.read_text().replace("51.png,ill,17", "51.png,ill,1.7E+01"))
+    data = read(patients)
+    assert data.test.images == expected
+    assert len({subject for split in (data.train, data.val, data.test) for subject in split.subjects}) == 20
 
 
 def test_a_given_split_that_divides_a_patient_is_refused(patients):
@@ -132,8 +170,11 @@ def test_a_given_split_that_divides_a_patient_is_refused(patients):
     rows = [f"{row},{'test' if i < 12 else 'train'}" for i, row in enumerate(rows)]
     patients.write_text("\n".join([f"{header},split", *rows]))
     assert len(read(patients).test) == 12
+    assert len(read(patients, split_by="").test) == 12
     rows[4], rows[59] = "4.png,ill,1,val", "59.png,ill,003,train"
     patients.write_text("\n".join([f"{header},split", *rows]))
+    with pytest.raises(UserError, match="--split-by 'Patient ID'"):
+        read(patients, split_by="")
     with pytest.raises(UserError, match=r"puts 2 value\(s\) of patient_id into more than one split") as error:
         read(patients)
     assert str(error.value).splitlines()[1:] == [
@@ -146,6 +187,7 @@ def test_a_given_split_that_divides_a_patient_is_refused(patients):
     ("last_row", "keys", "message"),
     [
         ("59.png,ill,", {}, "line 61: patient_id is empty"),
+        ("59.png,ill,N/A", {}, "seem to have no patient_id.*\n  line 61: 'N/A'"),
         ("59.png,ill,#N/A", {}, "line 61: patient_id is #N/A"),
         ("59.png,ill,1.23457E+11", {}, "line 61: patient_id is 1.23457E.11, a long number that a spreadsheet has"),
         ("59.png,rare,19", {}, "only one value of patient_id.*\n  'rare'"),

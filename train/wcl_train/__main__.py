@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from wcl_train.errors import UserError, is_out_of_memory
+from wcl_train.errors import Stopped, UserError, is_out_of_memory
 
 TRAIN_EXTRA = (
     "charset_normalizer",
@@ -53,6 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         advice = f"Lower --image-size, --batch-size or --workers. {MICRO_BATCH}"
         print(f"wcl: error: the machine is out of memory. {advice}.\n{error}", file=sys.stderr)
         return 1
+    except Stopped as stop:
+        print(f"wcl: {stop}", file=sys.stderr)
+        return stop.status
     except KeyboardInterrupt:
         print("wcl: interrupted. The same command continues from the last checkpoint.", file=sys.stderr)
         return 130

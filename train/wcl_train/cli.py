@@ -14,7 +14,7 @@ from wcl_train.recipe_files import packaged_recipes
 
 # What may be set when a trained run is used: where its data is, how to read it, and how to run the encoder.
 DATA_KEYS = ("data", "dataset", "classes", "download", "check_images", "black_level", "white_level")
-SPLIT_KEYS = ("test_share", "val_share", "split_seed", "split_by")
+SPLIT_KEYS = ("test_share", "val_share", "split_seed", "split_by", "detect_split")
 RUN_KEYS = (*DATA_KEYS, *SPLIT_KEYS, "device", "workers", "amp", "micro_batch")
 
 
@@ -63,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     titles = "; ".join(f"{name}: {each.title}" for name, each in EXPERIMENTS.items())
     experiment.add_argument("name", choices=EXPERIMENTS, metavar="NAME", help=titles)
     experiment.add_argument("--recipe", help=f"{recipe_help}; default: the experiment's own")
-    seeds_help = "seeds, counted from --seed; default: 3, and for shortcut 10 from seed 100"
+    seeds_help = "seeds, counted from --seed; default: 3, and for shortcut 20 from seed 1000"
     experiment.add_argument("--seeds", type=int, metavar="N", help=seeds_help)
     settings_help = "for shortcut: the file of a shortcut-search; default: the settings stored for the data set"
     experiment.add_argument("--settings", type=Path, metavar="FILE", help=settings_help)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from wcl_train.data import load_data
+from wcl_train.data import Data, load_data, load_whole_data
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.data.summary import report_data
 from wcl_train.demo import demo_recipe, run_demo
@@ -22,13 +22,12 @@ from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe, with_absolute_paths
 from wcl_train.support.world import World, join_world, pick_device
 from wcl_train.training import health, trainer
-from wcl_train.training.metrics import read_metrics
 from wcl_train.training.models import Network
 from wcl_train.training.run_folder import RunFolder
 
 
 def demo(out: Path, overrides: dict[str, Any]) -> None:
-    recipe = demo_recipe(out, overrides)
+    recipe = demo_recipe(out, RunFolder(out).kept_keys() | overrides)
     with join_world(recipe.device) as world:
         run_demo(recipe, out, world)
 
@@ -36,22 +35,25 @@ def demo(out: Path, overrides: dict[str, Any]) -> None:
 def train(recipe: str, out: Path | None, overrides: dict[str, Any]) -> None:
     settings = load_recipe(recipe, overrides)
     out = out or Path("runs", f"{Path(recipe).stem}-{settings.method}-seed{settings.seed}")
-    RunFolder(out).check(settings)  # before the images are checked, which can take minutes
+    run = RunFolder(out)
+    settings = load_recipe(recipe, run.kept_keys() | overrides)
+    run.check(settings)  # before the images are checked, which can take minutes
     with join_world(settings.device) as world:
-        data = load_data(settings, world)
+        data = load_data(settings, world, run.history(settings))
         if world.is_writer:
             report_data(settings, data)
         trainer.train(settings, data, out, world)
         if world.is_writer:
             labels = "" if data.labelled else " --data LABELLED_DATA"
-            print(f"The encoder is in {RunFolder(out).encoder}. To score it: wcl evaluate {out}{labels}")
+            print(f"The encoder is in {run.encoder}. To score it: wcl evaluate {out}{labels}")
 
 
 def evaluate(run: Path, probe: str, before: bool, overrides: dict[str, Any]) -> None:
     folder = RunFolder(run)
     recipe = _recipe_here(folder, overrides)
     with join_world(recipe.device) as world:
-        data = load_data(recipe, world)
+        history = folder.history(recipe, scoring=True, own_data=_is_own_data(folder, overrides))
+        data = load_data(recipe, world, history)
         if world.is_writer:
             report_data(recipe, data)
             print(describe(scores.evaluate(folder, recipe, data, world.device, probe, before=before)))
@@ -66,11 +68,9 @@ def weights(run: Path, batches: int, overrides: dict[str, Any]) -> None:
     if batches < 1:
         raise UserError(f"--batches must be at least 1, not {batches}")
     world = World(pick_device(recipe.device))
-    data = load_data(recipe, world)
-    folder.check_data_for_analysis(data)
-    for record in read_metrics(run)[-1:]:
-        for warning in health.collapses(record).values():
-            warn(warning)
+    data = _data_to_analyse(folder, recipe, world, overrides)
+    for warning in health.last_troubles(run).values():
+        warn(warning)
     write_weight_report(*analyse_weights(_networks(folder, world.device), recipe, data, batches), run)
     print(f"Wrote weights.csv, weights.png and negatives.png in {run}")
 
@@ -85,8 +85,7 @@ def embed(run: Path, out: Path, split: str | None, overrides: dict[str, Any]) ->
     if everything:
         arrays = embedding.embed_everything(network, recipe, world)
     else:
-        data = load_data(recipe, world)
-        folder.check_data_for_analysis(data)
+        data = _data_to_analyse(folder, recipe, world, overrides)
         arrays = embedding.embed_split(network, recipe, data, split or ("test" if data.labelled else "train"))
     embedding.write_arrays(out, arrays)
     count, width = arrays["features"].shape
@@ -109,6 +108,8 @@ def experiment(
     if varied := [key for key in refusable if sum(key in cell.keys(base.seed) for cell in cells) > 1]:
         raise UserError(f"the {name} experiment sets {varied[0]} itself; leave out --{varied[0].replace('_', '-')}")
     out = out or Path("runs", f"{Path(recipe).stem}-experiments")
+    if any(RunFolder(path).is_earlier_release() for path in out.glob("runs/*")):
+        base = load_recipe(recipe, {"stack_views": True} | overrides)  # runs that are compared must take one step
     with join_world(base.device) as world:
         run_experiment(name, chosen, base, range(base.seed, base.seed + seeds), out, world)
 
@@ -133,9 +134,22 @@ def _recipe_here(run: RunFolder, overrides: dict[str, Any]) -> Recipe:
     trained = run.recipe()
     values = asdict(trained) | {"device": "auto", "workers": -1}
     overrides = with_absolute_paths(overrides, Path())
+    if not _is_own_data(run, overrides):
+        values["detect_split"] = True
     if trained.dataset == "folder" and Path(overrides.get("data", "")).is_file():
         values["dataset"] = "table"
     return Recipe.from_values(values | overrides)
+
+
+def _is_own_data(run: RunFolder, overrides: dict[str, Any]) -> bool:
+    """Whether the command is about the data that the run trained on. Only a run without labels takes any other."""
+    return run.had_labels() or not overrides.keys() & {"data", "dataset"}
+
+
+def _data_to_analyse(run: RunFolder, recipe: Recipe, world: World, overrides: dict[str, Any]) -> Data:
+    data = load_whole_data(recipe, world, run.history(recipe, own_data=_is_own_data(run, overrides)))
+    run.check_data_for_analysis(data)
+    return data
 
 
 def _networks(run: RunFolder, device: torch.device) -> dict[str, Network]:

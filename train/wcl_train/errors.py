@@ -7,6 +7,14 @@ class UserError(Exception):
     """A problem with the recipe, the data or the run folder. The message names the cause."""
 
 
+class Stopped(BaseException):
+    """A signal ended the command."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.status = 128 + signal  # as shells report it
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the host's memory ran out. PyTorch reports that, and a loader process killed for it, as RuntimeError."""
     signs = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory", "killed by signal: Killed")

@@ -58,16 +58,18 @@ class Recipe:
     target: str = key("Attractive", "CelebA attribute to predict")
     attribute: str = key("Male", "CelebA attribute that splits each class into groups")
     agreement: float = key(0.95, "share of a made-up data set's backgrounds that follow the class", "[0, 1]")
-    data_seed: int = key(0, f"seed of the images that {' and '.join(REDRAWN)} make", "[0, 4294967296)")
-    test_split: str = key("test", "split that the probe is scored on", ("test", "val"), free=True)
+    data_seed: int = key(0, f"seed of the colours in {' and '.join(REDRAWN)}", "[0, 4294967296)")
+    test_split: str = key("test", "split that the probe is scored on", ("test", "val", "tuning"), free=True)
     test_share: float = key(0.2, "share of each group for testing, if a table has no split column", "(0, 1)", free=True)
     val_share: float = key(0.1, "the same for validation", "[0, 1)", free=True)
-    split_seed: int = key(0, "seed of that split", "[0, 4294967296)", free=True)
-    split_by: str = key("", "column of a table, such as a patient, whose rows stay in one split", free=True)
+    split_seed: int = key(0, "seed of that split, and of the test digits", "[0, 4294967296)", free=True)
+    split_by: str = key("", "column, such as a patient, whose rows stay in one split, or none", free=True)
+    detect_split: bool = key(True, "look for a split under names other than split and train", free=True)
+    score_trained_images: bool = key(False, "also score the test images that the encoder was trained on", free=True)
     black_level: float = key(0.0, "pixel value that is black in images of more than 8 bits", "(-inf, inf)", free=True)
     white_level: float = key(0.0, "the value that is white; 0 takes them as 16-bit images", "(-inf, inf)", free=True)
     download: bool = key(True, "let torchvision download a missing data set", free=True)
-    check_images: bool = key(True, "decode every image file before training", free=True)
+    check_images: bool = key(True, "decode every image file before training; scoring always does", free=True)
     # Augmentation
     image_size: int = key(224, "side of the images, in training and evaluation", "[4, 16384]")
     crop_scale: float = key(0.08, "least share of the area that a random crop keeps", "(0, 1]")
@@ -105,6 +107,7 @@ class Recipe:
     max_steps: int = key(0, "stop after this many steps; 0 for no limit", "[0, inf)")
     batch_size: int = key(256, "pairs in a step, over all ranks", "[2, inf)")
     micro_batch: int = key(0, "most images in a forward pass, by gradient caching; 0 for off", "[0, inf)", free=True)
+    stack_views: bool = key(False, "send both views through one forward pass, so that batch norm mixes them")
     optimizer: str = key("adam", "optimiser", ("adam", "sgd", "lars"))
     dcl_optimizer: str = key("shared", "authors gives the dcl method plain SGD at 0.001", ("shared", "authors"))
     lr: float = key(1e-3, "learning rate", RATE)
@@ -121,6 +124,7 @@ class Recipe:
     knn_every: int = key(10, "epochs between runs of the kNN monitor; 0 for off", "[0, inf)", free=True)
     probe_optimizer: str = key("adam", "optimiser of the linear probe", ("adam", "sgd", "lbfgs"), free=True)
     probe_lr: float = key(1e-3, "learning rate of an Adam or SGD probe", RATE, free=True)
+    probe_weight_decay: float = key(1e-6, "its weight decay", "[0, 1e6]", free=True)
     probe_epochs: int = key(100, "epochs of the probe, or iterations of L-BFGS", "[1, inf)", free=True)
     probe_standardize: bool = key(False, "give each feature zero mean and unit variance before the probe", free=True)
     # Machine
@@ -146,7 +150,7 @@ class Recipe:
             raise UserError(f"weights = {self.weights!r} has no effect without pretrained; add --pretrained")
         if self.classes and self.dataset not in ("folder", "imagenet"):
             raise UserError(f"classes applies to the folder and imagenet data sets, not to {self.dataset!r}")
-        if self.split_by and self.dataset != "table":
+        if self.subject_column and self.dataset != "table":
             raise UserError(
                 f"split_by names a column of your own table, and the {self.dataset} data set has none; "
                 "list the images in a table, or give --split-by ''"
@@ -161,6 +165,16 @@ class Recipe:
             raise UserError(f"white_level is {self.white_level}, but must be above black_level, {self.black_level}")
         if 0 < self.micro_batch < 4:
             raise UserError(f"micro_batch is {self.micro_batch}; batch norm needs it to be at least 4, or 0 for off")
+
+    @property
+    def subject_column(self) -> str:
+        """The column that `split_by` names, or nothing."""
+        return "" if self.split_by.lower() == "none" else self.split_by
+
+    @property
+    def is_public(self) -> bool:
+        """Whether the data is a public set, with a protocol to keep."""
+        return self.dataset not in ("table", "folder")
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> "Recipe":

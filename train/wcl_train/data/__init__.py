@@ -12,23 +12,21 @@ from wcl_train.data.digits import read_digits
 from wcl_train.data.folders import read_folders
 from wcl_train.data.grouped import read_celeba, read_waterbirds
 from wcl_train.data.images import SIXTEEN_BITS, check_images, digest_images, load_images, stated_levels
+from wcl_train.data.leaks import check_every_group_is_scored, for_tuning, without_trained_images
 from wcl_train.data.own_table import read_own_table
-from wcl_train.data.splits import Data, Split, digest_files
+from wcl_train.data.splits import Data, History, Split, digest_files
 from wcl_train.data.standard import read_cifar, read_fashion_mnist, read_stl10
 from wcl_train.errors import UserError
-from wcl_train.recipe import Recipe
+from wcl_train.recipe import REDRAWN, Recipe
 from wcl_train.support.world import World
 
-__all__ = ["Data", "Split", "load_data", "load_split", "read_data"]
+__all__ = ["Data", "History", "Split", "decode", "load_data", "load_whole_data", "read_data"]
 
-FILE_READERS: dict[str, Callable[[Recipe], Data]] = {
-    "table": read_own_table,
-    "folder": read_folders,
-    "imagenet": read_folders,
+NEW_RUN = History()
+IN_FILES = ("table", "folder", "imagenet", "waterbirds", "celeba")
+READERS: dict[str, Callable[[Recipe], Data]] = {
     "waterbirds": read_waterbirds,
     "celeba": read_celeba,
-}
-READERS = FILE_READERS | {
     "cifar10": read_cifar,
     "cifar100": read_cifar,
     "cifar10-backgrounds": read_cifar_backgrounds,
@@ -41,11 +39,20 @@ READERS = FILE_READERS | {
 SMALL_SIDE, SMALL_BYTES = 64, 2 << 30
 
 
-def read_data(recipe: Recipe) -> Data:
-    """Read the labels and list the files, without opening any image."""
-    if recipe.dataset in FILE_READERS:
+def read_data(
+    recipe: Recipe, history: History = NEW_RUN, decode_table: Callable[[Split], Split] = lambda split: split
+) -> Data:
+    """Read the labels and list the files. Only `decode_table` opens images: a table's, before it is split."""
+    if recipe.dataset in IN_FILES:
         _check_source(recipe)
-    data = READERS[recipe.dataset](recipe)
+    if history.earlier_release:
+        recipe = replace(recipe, detect_split=False)
+    if recipe.dataset == "table":
+        data = read_own_table(recipe, history, decode_table)
+    elif recipe.dataset in ("folder", "imagenet"):
+        data = read_folders(recipe, history)
+    else:
+        data = READERS[recipe.dataset](recipe)
     if recipe.class_count not in (0, len(data.class_names)):
         raise UserError(
             f"the recipe is for {recipe.class_count} classes, but the data has {len(data.class_names)}; "
@@ -72,34 +79,50 @@ def _check_source(recipe: Recipe) -> None:
         raise UserError(f"--data {source} is not a folder{advice}")
 
 
-def load_data(recipe: Recipe, world: World) -> Data:
-    """Read the data, then decode small images into memory or check that large ones decode."""
-    if not world.is_writer:
-        world.barrier()  # rank 0 downloads first
-    data = read_data(recipe)
-    if world.is_writer:
+def load_data(recipe: Recipe, world: World, history: History = NEW_RUN) -> Data:
+    """The data to train on and to score, with no scored image that training reaches."""
+    if history.scoring:
+        recipe = replace(recipe, check_images=True)
+    data = without_trained_images(load_whole_data(recipe, world, history), recipe, history.trained_on)
+    if recipe.test_split == "tuning" and recipe.dataset not in REDRAWN:  # their readers paint a tuning split
+        data = for_tuning(data)
+    if not history.started:
+        check_every_group_is_scored(data, recipe)
+    return data
+
+
+def load_whole_data(recipe: Recipe, world: World, history: History) -> Data:
+    """Every image of every split, decoded or checked."""
+    downloads = recipe.dataset not in IN_FILES
+    if downloads and not world.is_writer:
+        world.barrier()  # rank 0 goes first
+    data = read_data(recipe, history, lambda split: decode(split, recipe, world, len(split)))
+    if downloads and world.is_writer:
         world.barrier()
 
     count = len(data.train) + len(data.test) + len(data.val or ())
-    train, test = (load_split(split, recipe, world, count) for split in (data.train, data.test))
-    val = test if data.val is data.test else data.val and load_split(data.val, recipe, world, count)
-    return replace(data, train=train, test=test, val=val)
-
-
-def load_split(split: Split, recipe: Recipe, world: World, count: int) -> Split:
-    """`count` is the number of images in all the splits that will be in memory together."""
-    paths, levels = split.images, stated_levels(recipe)
-    if isinstance(paths, Tensor):
-        return replace(split, digests=split.digests or digest_images(paths))
-    if not paths:
-        return split
-    if recipe.image_size <= SMALL_SIDE and 3 * count * recipe.image_size**2 <= SMALL_BYTES:
-        loaded = load_images(paths, recipe.image_size, levels)
-        split = replace(split, images=loaded.images, digests=loaded.digests)
-    elif recipe.check_images:
-        split = replace(split, digests=_check_on_all_ranks(paths, recipe, world))
+    levels = stated_levels(recipe)
     other_levels = b"" if levels in (None, SIXTEEN_BITS) else repr(levels).encode()  # they make other images
-    return replace(split, content=digest_files(paths) + other_levels, files=paths)
+
+    def load(split: Split) -> Split:
+        split = decode(split, recipe, world, count)
+        return replace(split, content=digest_files(split.files) + other_levels) if split.files else split
+
+    train, test = load(data.train), load(data.test)
+    return replace(data, train=train, test=test, val=test if data.val is data.test else data.val and load(data.val))
+
+
+def decode(split: Split, recipe: Recipe, world: World, count: int) -> Split:
+    """Load small images into memory, or check that large ones decode. `count` images will be in memory together."""
+    paths = split.images
+    if split.digests or not len(split):
+        return split
+    if isinstance(paths, Tensor):
+        return replace(split, digests=digest_images(paths))
+    if recipe.image_size <= SMALL_SIDE and 3 * count * recipe.image_size**2 <= SMALL_BYTES:
+        loaded = load_images(paths, recipe.image_size, stated_levels(recipe))
+        return replace(split, images=loaded.images, files=paths, digests=loaded.digests)
+    return replace(split, files=paths, digests=_check_on_all_ranks(paths, recipe, world) if recipe.check_images else [])
 
 
 def _check_on_all_ranks(paths: list[Path], recipe: Recipe, world: World) -> list[int]:

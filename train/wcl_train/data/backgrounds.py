@@ -13,7 +13,7 @@ from wcl_train.data.folders import read_folders
 from wcl_train.data.images import digest_images, load_images
 from wcl_train.data.locate import child
 from wcl_train.data.shortcut import COLOURS, both_backgrounds, colours_of, training_backgrounds
-from wcl_train.data.splits import Data, Split
+from wcl_train.data.splits import TUNING_SHARE, Data, History, Split
 from wcl_train.data.standard import read_cifar
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
@@ -51,17 +51,21 @@ def read_cifar_tinted(recipe: Recipe) -> Data:
     cifar, random = _read_cifar10(recipe), generator("tints", recipe.data_seed)
 
     objects, labels = _objects(cifar, cifar.train, TINTED_TRAIN_OBJECTS)
+    if recipe.test_split == "tuning":
+        held_out, kept = torch.randperm(len(labels), generator=random).tensor_split([round(TUNING_SHARE * len(labels))])
+        scored, answers = objects[held_out], labels[held_out]
+        objects, labels = objects[kept], labels[kept]
+    else:
+        scored, answers = _objects(cifar, cifar.test, TINTED_TEST_OBJECTS)
     train = _tint(objects, labels, training_backgrounds(labels, recipe.agreement, random), recipe.image_size)
-
-    objects, labels = _objects(cifar, cifar.test, TINTED_TEST_OBJECTS)
-    test = _tint(objects.repeat(2, 1, 1, 1), labels.repeat(2), both_backgrounds(len(labels)), recipe.image_size)
+    test = _tint(scored.repeat(2, 1, 1, 1), answers.repeat(2), both_backgrounds(len(answers)), recipe.image_size)
     groups = [f"{name} on {colour}" for name in CLASSES for colour in COLOURS]
     return Data(list(CLASSES), groups, train, test, group_attributes=[0, 1, 0, 1])
 
 
 def _read_cifar10(recipe: Recipe) -> Data:
     in_folders = recipe.data and child(Path(recipe.data), "train")
-    cifar = read_folders(recipe) if in_folders else read_cifar(replace(recipe, dataset="cifar10"))
+    cifar = read_folders(recipe, History()) if in_folders else read_cifar(replace(recipe, dataset="cifar10"))
     kinds = [name.lower() for name in cifar.class_names]
     if absent := [kind for members in CLASSES.values() for kind in members if kind not in kinds]:
         raise UserError(f"{recipe.data} is not CIFAR-10: it lacks the classes {', '.join(absent)}")

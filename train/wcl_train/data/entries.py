@@ -1,12 +1,12 @@
 """The rows of the user's own table, each with the image file that it names."""
 
 import os
-import re
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from wcl_train.data.splits import SPLIT_NAMES
+from wcl_train.data.names import SPLIT_NAMES, is_rounded
 from wcl_train.data.tables import Row, plain_name, read_table
 from wcl_train.errors import UserError, some
 from wcl_train.support.storage import read_json, write_json
@@ -14,7 +14,6 @@ from wcl_train.support.text import composed
 
 COLUMNS = ("file", "label", "attribute", "split")
 SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
-ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d")  # a spreadsheet saves 123456789012 as 1.23457E+11
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Entry:
     attribute: str
     split: str
     subject: str  # the value in the `split_by` column, such as a patient or a product
+    others: Mapping[str, str] = field(default_factory=dict)  # the remaining columns, by title
 
     @property
     def group(self) -> str:
@@ -46,7 +46,7 @@ def read_entries(table: Path, *, labelled: bool, split_by: str = "") -> list[Ent
     if split_by:
         required.append(split_by)
     folder = image_folder(table)
-    entries = [_entry(row, folder, split_by) for row in read_table(table, required, optional=optional)]
+    entries = [_entry(row, folder, split_by) for row in read_table(table, required, optional=optional, others=True)]
     if missing := [f"line {entry.line}: {entry.file}" for entry in entries if not entry.path.is_file()]:
         raise UserError(f"{table} lists files that are missing from {folder}:{some(missing)}")
     first_line: dict[Path, int] = {}
@@ -85,7 +85,7 @@ def _entry(row: Row, folder: Path, split_by: str) -> Entry:
     split, subject = cells.get("split", ""), cells.get(split_by, "")
     if split and split.lower() not in SPLIT_NAMES:
         raise UserError(f"{place}: split is {split!r}, but must be train, val or test")
-    if ROUNDED_NUMBER.fullmatch(subject):
+    if is_rounded(subject):
         raise UserError(
             f"{place}: {split_by} is {subject}, a long number that a spreadsheet has rounded; "
             "make the table again with that column as text"
@@ -99,6 +99,7 @@ def _entry(row: Row, folder: Path, split_by: str) -> Entry:
         attribute=cells.get("attribute", ""),
         split=SPLIT_NAMES.get(split.lower(), ""),
         subject=subject,
+        others=row.others,
     )
 
 

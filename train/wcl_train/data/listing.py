@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wcl_train.data.entries import read_entries
-from wcl_train.data.locate import SUFFIXES, image_files
-from wcl_train.data.splits import SPLIT_NAMES
+from wcl_train.data.locate import ImageFinder
+from wcl_train.data.names import SPLIT_NAMES
 from wcl_train.errors import UserError
 
 
@@ -23,9 +23,11 @@ def list_images(source: Path) -> Listing:
         return Listing([e.path for e in entries], [e.label for e in labelled], [e.group for e in labelled])
     if not source.is_dir():
         raise UserError(f"--data {source} is neither a table nor a folder")
-    paths = image_files(source)
-    if not paths:
-        raise UserError(f"{source} holds no images ({', '.join(sorted(SUFFIXES))})")
+    finder = ImageFinder()
+    if not (paths := finder.images(source)):
+        raise finder.no_images(source)
+    for note in finder.notes():
+        print(note)
     labels = [_class_folder(path.relative_to(source)) for path in paths]
     return Listing(paths, labels, labels) if all(labels) else Listing(paths, [], [])
 

@@ -18,6 +18,7 @@ from wcl_train.data.images import centre_crop, open_image, stated_levels
 from wcl_train.errors import UserError
 from wcl_train.recipe import Recipe
 from wcl_train.support.seeding import generator, reseed
+from wcl_train.support.signals import outlast_signals
 from wcl_train.support.world import World
 
 WORKER_BATCH = 128  # a step's files are decoded in pieces, or every worker would queue whole batches in memory
@@ -138,4 +139,5 @@ def _loader(dataset: Dataset, recipe: Recipe, device: torch.device, **batching: 
     if workers < 0:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(16, max(0, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
-    return DataLoader(dataset, num_workers=workers, pin_memory=device.type == "cuda", **batching)
+    pinned = device.type == "cuda"
+    return DataLoader(dataset, num_workers=workers, pin_memory=pinned, worker_init_fn=outlast_signals, **batching)

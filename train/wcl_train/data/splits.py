@@ -1,14 +1,16 @@
 """What every reader returns."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-# What people call a split, and what the trainer calls it.
-SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+T = TypeVar("T")
+TUNING_SHARE = 1 / 6  # of the training images, where they must stand in for a validation split
 
 
 @dataclass(frozen=True)
@@ -19,19 +21,52 @@ class Split:
     content: bytes = b""  # a digest of some of the images, wherever they lie and whatever they are called
     files: list[Path] = field(default_factory=list)  # where `images` came from, once they are decoded
     digests: list[int] = field(default_factory=list)  # of each image's pixels; none if the files were not checked
+    subjects: list[int] = field(default_factory=list)  # a number for each image's patient or the like, from a table
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: Tensor) -> "Split":
-        images = self.images[rows] if isinstance(self.images, Tensor) else [self.images[i] for i in rows.tolist()]
-        return Split(images, self.labels[rows], self.groups[rows])
+    def take(self, rows: Tensor | Sequence[int]) -> "Split":
+        chosen = torch.as_tensor(rows, dtype=torch.int64)
+        numbers = chosen.tolist()
+
+        def pick(values: list[T]) -> list[T]:
+            return [values[row] for row in numbers] if values else []
+
+        return Split(
+            images=self.images[chosen] if isinstance(self.images, Tensor) else pick(self.images),
+            labels=self.labels[chosen],
+            groups=self.groups[chosen],
+            content=self.content,
+            files=pick(self.files),
+            digests=pick(self.digests),
+            subjects=pick(self.subjects),
+        )
 
     def sample(self, limit: int) -> "Split":
         """At most `limit` images, the same ones on every call."""
         if len(self) <= limit:
             return self
         return self.take(torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:limit])
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The test images that the encoder was trained on: themselves, as copies, or through their subjects."""
+
+    left_out: Split = field(default_factory=lambda: by_class([], []))
+    scored: int | None = 0  # those that are scored all the same; None if the run has no record of its images
+
+
+@dataclass(frozen=True)
+class History:
+    """What a run's past means for the data that is loaded for it. A new run has the defaults."""
+
+    started: bool = False
+    scoring: bool = False  # the data will be scored
+    trained_on: frozenset[int] | None = frozenset()  # digests; None if the run has no record of them
+    split_of: Mapping[str, str] = field(default_factory=dict)  # by file, if a split was made for the run's table
+    earlier_release: bool = False  # the data is the run's own, and is read as the release that began it did
 
 
 @dataclass(frozen=True)
@@ -47,6 +82,8 @@ class Data:
     group_attributes: list[int] = field(default_factory=list)  # each group's attribute value, if there is one
     made_split: list[dict[str, str]] = field(default_factory=list)  # a table's rows, with the split made for them
     table: Path | None = None  # the user's own table, if the data came from one
+    notes: list[str] = field(default_factory=list)  # sentences on how the data was read
+    overlap: Overlap = field(default_factory=Overlap)
 
     @property
     def labelled(self) -> bool:

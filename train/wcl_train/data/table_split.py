@@ -1,29 +1,33 @@
 """Splitting a table that has no split column, and checking the split of one that has."""
 
-import re
-import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from wcl_train.data.entries import Entry
-from wcl_train.errors import UserError, some, warn
+from wcl_train.data.leaks import clusters
+from wcl_train.data.names import one_spelling
+from wcl_train.errors import UserError, some
 from wcl_train.recipe import Recipe
 from wcl_train.support.seeding import derive_seed
 
 SPLITS = ("test", "val", "train")
 ATTEMPTS = 50  # at choosing test subjects that hold every group and leave every label some training images
-NO_VALUE = {"na", "n/a", "<na>", "nan", "null", "none", "unknown", "?", "-"}  # what people and programs put in a gap
 
 
-def make_split(entries: list[Entry], recipe: Recipe) -> list[Entry]:
-    split_of = _split_subjects(entries, recipe) if recipe.split_by else _split_images(entries, recipe)
+def make_split(entries: list[Entry], digests: list[int], recipe: Recipe) -> list[Entry]:
+    """Images with one subject, or one of `digests`, stay together."""
+    subjects = _together(entries, digests)
+    if recipe.subject_column or len(subjects) < len(entries):
+        split_of = _split_subjects(subjects, recipe)
+    else:
+        split_of = _split_images(entries, recipe)
     return [replace(entry, split=split_of[entry.file]) for entry in entries]
 
 
 def check_given_split(entries: list[Entry], recipe: Recipe) -> None:
     """Refuse a split column that puts one subject into two splits."""
     divided = []
-    for members in _by_subject(sorted(entries, key=lambda entry: entry.line)):
+    for members in _together(sorted(entries, key=lambda entry: entry.line), []):
         first_in: dict[str, Entry] = {}
         for entry in members:
             first_in.setdefault(entry.split, entry)
@@ -33,16 +37,6 @@ def check_given_split(entries: list[Entry], recipe: Recipe) -> None:
         raise UserError(
             f"the split column of {recipe.data} puts {len(divided):,} value(s) of {recipe.split_by} into more than "
             f"one split; correct their rows, or remove that column to have a split made:{some(divided)}"
-        )
-
-
-def warn_of_unknown_subjects(entries: list[Entry], recipe: Recipe) -> None:
-    """Not an error, because NA and the like can also be real names."""
-    in_order = sorted(entries, key=lambda entry: entry.line)
-    if unknown := [f"line {e.line}: {e.subject!r}" for e in in_order if _one_spelling(e.subject) in NO_VALUE]:
-        warn(
-            f"in {recipe.data}, {len(unknown):,} row(s) seem to have no {recipe.split_by}, "
-            f"so their images may belong with those of another split:{some(unknown, 3)}"
         )
 
 
@@ -68,19 +62,12 @@ def _split_images(entries: list[Entry], recipe: Recipe) -> dict[str, str]:
     return split_of
 
 
-def _by_subject(entries: list[Entry]) -> list[list[Entry]]:
-    subjects = defaultdict(list)
-    for entry in entries:
-        subjects[_one_spelling(entry.subject)].append(entry)
-    return list(subjects.values())
-
-
-def _one_spelling(subject: str) -> str:
-    """The same for P 7 and p7, and for 007, 7 and 7.0. Joining two subjects leaks nothing, and parting one does."""
-    folded = unicodedata.normalize("NFKC", subject).casefold()
-    text = "".join(char for char in folded if char.isprintable() and not char.isspace())
-    number = re.fullmatch(r"0*(\d+)([.,]0+)?", text)
-    return number[1] if number else text
+def _together(entries: list[Entry], digests: list[int]) -> list[list[Entry]]:
+    subjects = [one_spelling(entry.subject) or None for entry in entries]
+    members = defaultdict(list)
+    for entry, cluster in zip(entries, clusters(len(entries), subjects, digests), strict=True):
+        members[cluster].append(entry)
+    return list(members.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,17 +130,18 @@ class Allocation:
         self.split_of[subject] = split
 
 
-def _split_subjects(entries: list[Entry], recipe: Recipe) -> dict[str, str]:
+def _split_subjects(together: list[list[Entry]], recipe: Recipe) -> dict[str, str]:
     """Each file's split, with every subject in one split and every group as near to its quotas as that allows."""
     subjects = [
         Subject([e.file for e in members], Counter(e.group for e in members), Counter(e.label for e in members))
-        for members in _by_subject(entries)
+        for members in together
     ]
+    kind = f"value of {recipe.split_by}" if recipe.subject_column else "image"
     subject_counts = Counter(label for subject in subjects for label in subject.labels)
     if alone := [repr(label) for label, count in subject_counts.items() if count == 1]:
         raise UserError(
-            f"in {recipe.data}, each of these labels has only one value of {recipe.split_by}, so it cannot be both "
-            f"trained on and scored; add images with another value, or remove the label's rows:{some(alone)}"
+            f"in {recipe.data}, each of these labels has only one {kind}, counting copies as one, so it cannot be "
+            f"both trained on and scored; add another, or remove the label's rows:{some(alone)}"
         )
     for attempt in range(ATTEMPTS):
         # Shuffled by file, so that renaming the subjects changes nothing.
@@ -164,8 +152,8 @@ def _split_subjects(entries: list[Entry], recipe: Recipe) -> dict[str, str]:
             _approach_quotas(subjects, allocation)
             return {file: split for subject, split in allocation.split_of.items() for file in subject.files}
     raise UserError(
-        f"found no split of {recipe.data} by {recipe.split_by} that gives every label training images and every group "
-        f"test images. Write a split column, or add images with other values of {recipe.split_by} to these groups:"
+        f"found no split of {recipe.data} that keeps each {kind} and its copies together, and gives every label "
+        f"training images and every group test images. Write a split column, or add another {kind} to these groups:"
         f"{some([repr(group) for group in unscored])}"
     )
 

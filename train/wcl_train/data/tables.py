@@ -4,9 +4,10 @@ import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from wcl_train.errors import UserError, warn
+from wcl_train.errors import UserError
 from wcl_train.support.text import composed, read_text, unguarded
 
 DELIMITERS = (",", ";", "\t", "|", " ")
@@ -18,7 +19,11 @@ HEADER_LINES = 20  # how far down a header may stand
 class Header:
     line: int  # counted from 1; 0 where the file has none
     delimiter: str
-    names: list[str]  # in lower case, without spaces, dashes and underscores
+    titles: list[str]  # as they are written
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [plain_name(title) for title in self.titles]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Row:
     path: Path
     line: int
     cells: Mapping[str, str]
+    others: Mapping[str, str]  # the columns that were not asked for, by title
 
     def text(self, column: str) -> str:
         if not self.cells[column]:
@@ -51,13 +57,15 @@ def read_table(
     columns: Sequence[str],
     *,
     optional: Sequence[str] = (),
+    others: bool = False,
     unnamed_key: bool = False,
     headless: bool = False,
 ) -> list[Row]:
     """Read `columns`, the first of which is a unique key, from the rows under the line that names them.
 
-    The `optional` columns are read if the header has them. With `unnamed_key` the header may leave out the
-    key's name. With `headless` the file may have no header at all, and then holds just `columns`, in order.
+    The `optional` columns are read if the header has them, and with `others` the rest are too. With `unnamed_key`
+    the header may leave out the key's name. With `headless` the file may have no header at all, and then holds just
+    `columns`, in order.
     """
     lines = read_text(path).split("\n")
     names = [plain_name(column) for column in columns]
@@ -72,9 +80,7 @@ def read_table(
     if repeated := [column for column in present if header.names.count(plain_name(column)) > 1]:
         raise UserError(f"{path} has more than one column named {repeated[0]}")
     places = {column: header.names.index(plain_name(column)) for column in present}
-    unread = [name for place, name in enumerate(header.names) if name and place not in places.values()]
-    if unread and (absent := [column for column in optional if column not in present]):  # perhaps misspelt
-        warn(f"{path} has no column named {' or '.join(absent)}, and these are not read: {', '.join(unread[:10])}")
+    other_places = _other_places(header, set(places.values())) if others else {}
 
     rows: dict[str, Row] = {}
     for number, cells in _split(path, lines, header):
@@ -82,7 +88,7 @@ def read_table(
             continue
         if len(cells) <= max(places.values()) or any(cells[len(header.names) :]) or _short(cells, header):
             raise UserError(f"{path}, line {number}: expected {len(header.names)} values, found {len(cells)}")
-        row = Row(path, number, {column: unguarded(cells[place]) for column, place in places.items()})
+        row = Row(path, number, _cells_at(places, cells), _cells_at(other_places, cells))
         name = row.text(columns[0])
         if name in rows:
             raise UserError(f"{path}, line {number}: {name} is already on line {rows[name].line}")
@@ -122,6 +128,19 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", composed(unguarded(name))).lower()
 
 
+def _other_places(header: Header, taken: set[int]) -> dict[str, int]:
+    """By title, or by number for a column without a title of its own."""
+    places: dict[str, int] = {}
+    for place, title in enumerate(map(unguarded, header.titles)):
+        if place not in taken:
+            places[title if title and title not in places else f"column {place + 1}"] = place
+    return places
+
+
+def _cells_at(places: Mapping[str, int], cells: list[str]) -> dict[str, str]:
+    return {column: unguarded(cells[place]) if place < len(cells) else "" for column, place in places.items()}
+
+
 def _short(cells: list[str], header: Header) -> bool:
     """Between spaces an empty cell leaves no trace, so a short row would shift its values."""
     return header.delimiter == " " and len(cells) < len(header.names)
@@ -155,9 +174,10 @@ def _split(path: Path, lines: list[str], header: Header) -> Iterator[tuple[int, 
 def _find_header(lines: list[str], names: list[str], unnamed_key: bool) -> Header | None:
     for number, line in enumerate(lines[:HEADER_LINES], 1):
         for delimiter in DELIMITERS:
-            found = [plain_name(cell) for cell in _cells(line[:10_000], delimiter)]
+            titles = _cells(line[:10_000], delimiter)
+            found = [plain_name(title) for title in titles]
             if set(names) <= set(found):
-                return Header(number, delimiter, found)
+                return Header(number, delimiter, titles)
             if unnamed_key and set(names[1:]) <= set(found):
-                return Header(number, delimiter, [names[0], *(found[1:] if found[0] in KEY_NAMES else found)])
+                return Header(number, delimiter, [names[0], *(titles[1:] if found[0] in KEY_NAMES else titles)])
     return None

@@ -11,8 +11,8 @@ import wcl_fast
 from wcl_fast import baselines
 from wcl_fast.backends import resolve_backend
 from wcl_train.data import Data, load_data
-from wcl_train.data.duplicates import warn_of_duplicates
 from wcl_train.data.pipeline import Pipeline
+from wcl_train.data.summary import report_data
 from wcl_train.demo import loss
 from wcl_train.demo.plots import Costs, plot_costs, plot_samples
 from wcl_train.errors import UserError, warn
@@ -63,14 +63,15 @@ def demo_recipe(out: Path, overrides: dict[str, Any]) -> Recipe:
 
 
 def run_demo(recipe: Recipe, out: Path, world: World) -> None:
-    run, data = RunFolder(out), load_data(recipe, world)
+    run = RunFolder(out)
     run.check(recipe)
+    data = load_data(recipe, world, run.history(recipe, scoring=True))
     check_method(recipe, data, world)
     if not data.labelled:
         raise UserError(f"the demo needs labels to score its run, and {recipe.data} has none; use wcl train")
     costs: Costs = {}
     if world.is_writer:
-        warn_of_duplicates(data)
+        report_data(recipe, data)
         costs = _show_loss(recipe, world.device)
         print(f"\n2. Training with it, on {len(data.train):,} images\n", flush=True)
         if recipe.dataset == "digits":
@@ -129,7 +130,8 @@ def _cost_table(costs: Costs) -> Table:
 def _show_scores(run: RunFolder, trained: Network, recipe: Recipe, data: Data, device: torch.device) -> None:
     def row(name: str, network: Network, probes: dict[str, Any]) -> list[Entry]:
         accuracies = [probes[probe][key] for probe in scores.PROBES for key in ("accuracy", "worst_group_accuracy")]
-        return [name, *(f"{share:.1%}" for share in (_views_matched(network, recipe, data, device), *accuracies))]
+        shares = (_views_matched(network, recipe, data, device), *accuracies)
+        return [name, *(None if share is None else f"{share:.1%}" for share in shares)]
 
     results = scores.evaluate(run, recipe, data, device, before=True)
     rows = [row(f"WCL, {results['step']:,} steps", trained, results["probes"])]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wcl_train.data import Data, load_split
+from wcl_train.data import Data, decode
 from wcl_train.data.entries import image_folder
 from wcl_train.data.listing import list_images
 from wcl_train.data.splits import Split, by_class
@@ -35,7 +35,7 @@ def embed_split(network: Network, recipe: Recipe, data: Data, name: str) -> Arra
 def embed_everything(network: Network, recipe: Recipe, world: World) -> Arrays:
     """Every image of the table or the folder at `recipe.data`."""
     listing = list_images(Path(recipe.data))
-    split = load_split(by_class(listing.paths, [0] * len(listing.paths)), recipe, world, len(listing.paths))
+    split = decode(by_class(listing.paths, [0] * len(listing.paths)), recipe, world, len(listing.paths))
     arrays = {"features": extract(network, split, recipe).numpy(), "files": np.array(_file_names(split.files, recipe))}
     if listing.labels:
         arrays |= {"labels": _names(listing.labels), "groups": _names(listing.groups)}

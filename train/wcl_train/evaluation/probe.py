@@ -42,10 +42,11 @@ def fit_probe(features: Tensor, labels: Tensor, weights: Tensor, classes: int, r
         solver.step(closure)
     else:
         optimizer: torch.optim.Optimizer
+        decay = recipe.probe_weight_decay
         if recipe.probe_optimizer == "adam":
-            optimizer = torch.optim.Adam(probe.parameters(), recipe.probe_lr, weight_decay=1e-6)
+            optimizer = torch.optim.Adam(probe.parameters(), recipe.probe_lr, weight_decay=decay)
         else:
-            optimizer = torch.optim.SGD(probe.parameters(), recipe.probe_lr, momentum=0.9, weight_decay=1e-6)
+            optimizer = torch.optim.SGD(probe.parameters(), recipe.probe_lr, momentum=0.9, weight_decay=decay)
         random = generator(recipe.seed, "probe")
         for _ in range(recipe.probe_epochs):
             for rows in torch.randperm(len(labels), generator=random).to(features.device).split(BATCH):

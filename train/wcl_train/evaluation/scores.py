@@ -6,17 +6,27 @@ import torch
 from torch import Tensor
 
 from wcl_train.data import Data
+from wcl_train.data.leaks import unscored_groups
 from wcl_train.errors import UserError, warn
 from wcl_train.evaluation.probe import balancing_weights, fit_probe
 from wcl_train.recipe import Recipe
 from wcl_train.support.storage import write_json
 from wcl_train.support.text import readable
+from wcl_train.training import health
 from wcl_train.training.features import extract
 from wcl_train.training.models import Network, starting_network
 from wcl_train.training.run_folder import FORMAT, RunFolder
 
 PROBES = ("paper", "balanced")
-PROBE_KEYS = ("test_split", "probe_optimizer", "probe_lr", "probe_epochs", "probe_standardize")
+PROBE_KEYS = (
+    "test_split",
+    "score_trained_images",
+    "probe_optimizer",
+    "probe_lr",
+    "probe_weight_decay",
+    "probe_epochs",
+    "probe_standardize",
+)
 
 
 def evaluate(
@@ -32,7 +42,7 @@ def evaluate(
             "or name another layout with --dataset"
         )
     run.check_data_for_analysis(data)
-    run.check_held_out(data)
+    _check_held_out(run, recipe, data)
     finished = run.is_finished()  # read first: the run may finish while the probes are fitted
     networks, step = run.networks(device)
     scores = probe_scores(networks["main"], recipe, data)
@@ -44,12 +54,28 @@ def evaluate(
         **scores[probe],
         "probes": scores,
         "before_training": _scores_before_training(recipe, data, device) if before and step else None,
+        "trained_on": {"left_out": len(data.overlap.left_out), "scored": data.overlap.scored},
+        "warnings": list(health.last_troubles(run.path).values()),
         "data": recipe.data,
         "settings": probe_settings(recipe, data),
     }
     run.store_split(data)
     write_json(run.results, results)
     return results
+
+
+def _check_held_out(run: RunFolder, recipe: Recipe, data: Data) -> None:
+    anyway = "--score-trained-images scores them anyway, which can be too high"
+    if data.overlap.scored is None and not recipe.score_trained_images:
+        raise UserError(
+            f"{run.path} has no record of its images, so it may have been trained on the test images. Repeat its "
+            f"training command without --no-check-images, which writes the record. {anyway}"
+        )
+    if not data.test:
+        raise UserError(
+            f"the encoder was trained on all {len(data.overlap.left_out):,} test images, or on their subjects. "
+            f"Give --data with other images, or train again without these. {anyway}"
+        )
 
 
 def probe_scores(network: Network, recipe: Recipe, data: Data) -> dict[str, dict[str, Any]]:
@@ -91,8 +117,7 @@ def is_evaluated(run: RunFolder, recipe: Recipe, data: Data) -> bool:
     if not run.results.exists():
         return False
     results = run.read(run.results, "finished", "settings")
-    complete = "train_weighted_accuracy" in results  # the first release did not write it
-    return complete and results["finished"] and results["settings"] == probe_settings(recipe, data)
+    return results["finished"] and results["settings"] == probe_settings(recipe, data)
 
 
 def probe_settings(recipe: Recipe, data: Data) -> dict[str, Any]:
@@ -100,7 +125,7 @@ def probe_settings(recipe: Recipe, data: Data) -> dict[str, Any]:
 
 
 def score(predictions: Tensor, data: Data) -> dict[str, Any]:
-    """Accuracies on the test split as fractions. A group without test images has no entry."""
+    """Accuracies on the test split as fractions. Those that need every group are None if one has no test image."""
     correct = (predictions == data.test.labels).double()
     names = [readable(name) for name in data.group_names]
     groups = {
@@ -108,15 +133,15 @@ def score(predictions: Tensor, data: Data) -> dict[str, Any]:
         for group, name in enumerate(names)
         if len(hits := correct[data.test.groups == group])
     }
-    worst = min(groups, key=lambda name: groups[name]["accuracy"])
-    sizes = {name: size for name, size in zip(names, data.group_sizes(data.train), strict=True) if size}
-    weighted = None  # unknown if a group of the training split has no test image
-    if sizes.keys() <= groups.keys():
-        weighted = sum(size * groups[name]["accuracy"] for name, size in sizes.items()) / len(data.train)
+    worst, weighted = None, None
+    if not unscored_groups(data):
+        worst = min(groups, key=lambda name: groups[name]["accuracy"])
+        sizes = zip(names, data.group_sizes(data.train), strict=True)
+        weighted = sum(size * groups[name]["accuracy"] for name, size in sizes if size) / len(data.train)
     return {
         "accuracy": correct.mean().item(),
         "train_weighted_accuracy": weighted,
-        "worst_group_accuracy": groups[worst]["accuracy"],
+        "worst_group_accuracy": None if worst is None else groups[worst]["accuracy"],
         "worst_group": worst,
         "groups": groups,
     }

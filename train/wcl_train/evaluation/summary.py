@@ -14,6 +14,7 @@ def describe(results: dict[str, Any]) -> str:
         lines.append(f"{title}: {_accuracies(scores)}")
         if name in before:
             lines.append(f"  before training: {_accuracies(before[name])}")
+    lines += [f"Warning: {warning}." for warning in results["warnings"]]
     return "\n".join(filter(None, [*lines, verdict(results)]))
 
 
@@ -25,7 +26,7 @@ def verdict(results: dict[str, Any]) -> str:
     before, after = results["before_training"][probe], results["probes"][probe]
     if all(before[key] == after[key] == 1 for key in JUDGED):
         return f"The {probe} probe scored 100% before training too, so these test images cannot show a gain."
-    unhelped = [key for key in JUDGED if after[key] <= before[key]]
+    unhelped = [key for key in JUDGED if after[key] is not None and after[key] <= before[key]]
     if not unhelped:
         return ""
     what = "" if len(unhelped) == len(JUDGED) else f" the {JUDGED[unhelped[0]]}"
@@ -34,10 +35,11 @@ def verdict(results: dict[str, Any]) -> str:
 
 
 def _accuracies(scores: Scores) -> str:
-    weighted, worst = scores["train_weighted_accuracy"], scores["worst_group"]
+    average, worst = f"average accuracy {scores['accuracy']:.1%}", scores["worst_group"]
+    if worst is None:
+        return f"{average}; the worst group is unknown, because a group has no test image"
     size = scores["groups"][worst]["count"]
-    by_shares = "" if weighted is None else f" ({weighted:.1%} by training shares)"
     return (
-        f"average accuracy {scores['accuracy']:.1%}{by_shares}, "
+        f"{average} ({scores['train_weighted_accuracy']:.1%} by training shares), "
         f"worst-group accuracy {scores['worst_group_accuracy']:.1%} ({worst}, {size:,} images)"
     )

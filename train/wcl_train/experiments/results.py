@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from wcl_train.data import Data, load_data
+from wcl_train.data import Data, History, load_data
 from wcl_train.experiments.grids import Cell
 from wcl_train.recipe import Recipe
 from wcl_train.support.tables import Entry, Table
 from wcl_train.support.world import World
+from wcl_train.training.metrics import read_metrics
 from wcl_train.training.run_folder import RunFolder
 
 # For each column of a table, and each row in it, one value a seed.
@@ -26,12 +27,13 @@ class Grid:
     data: Data
     device: torch.device
     out: Path
+    history: History  # of all its runs
 
     def run(self, cell: Cell, seed: int) -> RunFolder:
-        return RunFolder(self.out / "runs" / cell.folder(self.base, seed))
+        return run_of(cell, self.base, seed, self.out)
 
     def data_for(self, recipe: Recipe, world: World) -> Data:
-        return self.data if data_keys(recipe) == data_keys(self.base) else load_data(recipe, world)
+        return self.data if data_keys(recipe) == data_keys(self.base) else load_data(recipe, world, self.history)
 
     def scores(self, cell: Cell, key: str = "accuracy", probe: str = "paper") -> list[float]:
         """Percent, for each seed. Supervised training is scored by its own classifier, as in SimCLR's table."""
@@ -39,6 +41,11 @@ class Grid:
         results = (RunFolder.read(self.run(cell, seed).results, "probes") for seed in self.seeds)
         fractions = (each["probes"][probe][key] for each in results)
         return [math.nan if fraction is None else 100 * fraction for fraction in fractions]
+
+    def floored(self, cell: Cell) -> list[float]:
+        """The percentage of anchors that ended at the debiasing floor, for each seed. NaN if the loss has none."""
+        logs = (read_metrics(self.run(cell, seed).path) for seed in self.seeds)
+        return [100 * log[-1].get("clamped_share", math.nan) if log else math.nan for log in logs]
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,10 @@ class Report:
     differences: Table | None = None
     published: Table | None = None  # kept apart from ours: its first heading names its model and its data
     sections: Sequence[Section] = ()
+
+
+def run_of(cell: Cell, base: Recipe, seed: int, out: Path) -> RunFolder:
+    return RunFolder(out / "runs" / cell.folder(base, seed))
 
 
 def data_keys(recipe: Recipe) -> tuple[float, int, str]:

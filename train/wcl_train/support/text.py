@@ -7,7 +7,7 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from wcl_train.errors import UserError
+from wcl_train.errors import UserError, warn
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # What a spreadsheet runs as a formula. Any apostrophes before it count too, so that guarding can always be undone.
@@ -23,6 +23,8 @@ def read_text(path: Path) -> str:
     match = from_bytes(path.read_bytes(), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=ENCODINGS).best()
     if match is None or "\0" in (text := str(match)):
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8 text or CSV")
+    if match.encoding == "cp1252":
+        warn(f"{path} is not in UTF-8, so it was read as Windows-1252. If its names look wrong, save it as UTF-8")
     if re.match(r"\s*<(!doctype|html|head|body|\?xml|!--)", text, re.IGNORECASE):
         raise UserError(f"{path} is an HTML page, probably left by a failed download; download the file again")
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")

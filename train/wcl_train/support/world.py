@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    hosts: "dist.ProcessGroup | None" = None  # for CPU tensors, where the default group is for the GPUs'
 
     @property
     def is_writer(self) -> bool:
@@ -39,6 +41,13 @@ class World:
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         return self.sum(values) / self.size
+
+    def largest(self, number: int) -> int:
+        """Over the ranks, without waiting for a GPU."""
+        value = torch.tensor(number)
+        if self.size > 1:
+            dist.all_reduce(value, dist.ReduceOp.MAX, self.hosts)
+        return int(value)
 
     def parallel(self, model: nn.Module) -> nn.Module:
         if self.size == 1:
@@ -75,7 +84,8 @@ def join_world(device_name: str) -> Iterator[World]:
         timeout=PATIENCE,
         device_id=device if cuda else None,
     )
-    yield World(device, rank, size)
+    hosts = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE)) if cuda else None
+    yield World(device, rank, size, hosts)
     # Not reached after an error: tearing down NCCL would wait for ranks that are stuck in a collective.
     dist.barrier()
     dist.destroy_process_group()

@@ -1,10 +1,13 @@
 """Features of a frozen network, and the kNN monitor on them."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from wcl_train.data import Data, Split
+from wcl_train.data.leaks import for_tuning
 from wcl_train.data.pipeline import plain_batches
 from wcl_train.recipe import Recipe
 from wcl_train.training.learner import autocast
@@ -37,10 +40,16 @@ def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, classes: int, tem
     return torch.cat(predictions)
 
 
+def monitor_data(data: Data) -> Data | None:
+    """The monitor's bank as `train` and its queries as `test`. No query is a scored image: users tune by watching."""
+    tuning = for_tuning(replace(data, train=data.train.sample(MONITOR_BANK + MONITOR_QUERIES)))
+    bank, queries = tuning.train.sample(MONITOR_BANK), tuning.test.sample(MONITOR_QUERIES)
+    return replace(tuning, train=bank, test=queries) if queries else None
+
+
 def knn_accuracy(network: Network, data: Data, recipe: Recipe) -> float:
-    """Scored on the validation split where there is one, so that watching it does not tune on the test split."""
-    device = network.mean.device
-    bank, queries = data.train.sample(MONITOR_BANK), (data.val or data.test).sample(MONITOR_QUERIES)
+    """On what `monitor_data` returns."""
+    device, bank, queries = network.mean.device, data.train, data.test
     known, asked = (extract(network, split, recipe).to(device) for split in (bank, queries))
     predictions = knn_predict(known, bank.labels.to(device), asked, len(data.class_names), recipe.temperature)
     return (predictions.cpu() == queries.labels).double().mean().item()

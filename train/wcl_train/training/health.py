@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from wcl_train.data.pipeline import Batch
 from wcl_train.recipe import Recipe
 from wcl_train.support.world import World
 from wcl_train.training.methods import DEBIASED, contrastive_loss
+from wcl_train.training.metrics import read_metrics
 
 COLLAPSED = 0.99  # the mean cosine from which an encoder no longer tells images apart
+FLOORED = 0.5  # the share of anchors at the debiasing floor above which a run is told so
 # Each mean cosine in the log: the encoder it belongs to, what its collapse does, and the remedy.
 COSINES = {
     "mean_cosine": ("encoder", "Its features are unlikely to be of use", "a lower --lr"),
@@ -41,14 +44,26 @@ def measure(recipe: Recipe, outputs: Sequence[Tensor], batch: Batch, world: Worl
     return values
 
 
-def collapses(record: Mapping[str, float]) -> dict[str, str]:
-    """A warning for each encoder that a record of the log shows collapsed."""
-    return {
-        encoder: f"the {encoder} has collapsed at step {record['step']}: different images have a mean cosine of "
+def troubles(record: Mapping[str, float]) -> dict[str, str]:
+    """What a record of the log shows to be wrong, in a few words, each with its full warning."""
+    found = {
+        f"the {encoder} has collapsed": f"different images have a mean cosine of "
         f"{record[name]:.4f}. {effect}. If {name} in metrics.jsonl stays there, train again with {remedy}"
         for name, (encoder, effect, remedy) in COSINES.items()
         if record.get(name, 0) >= COLLAPSED
     }
+    if record.get("clamped_share", 0) > FLOORED:
+        found["over half of the anchors are at the debiasing floor"] = (
+            f"{record['clamped_share']:.0%} of them learn nothing from their negatives. If clamped_share in "
+            "metrics.jsonl stays there, train again with a lower --tau-plus or a higher --temperature"
+        )
+    return {trouble: f"{trouble} at step {record['step']}: {details}" for trouble, details in found.items()}
+
+
+def last_troubles(run: Path) -> dict[str, str]:
+    """Those that a run's log ends with."""
+    records = read_metrics(run)
+    return troubles(records[-1]) if records else {}
 
 
 def _share(flags: Tensor, world: World) -> float:

@@ -68,6 +68,8 @@ class Learner:
     def step(self, batch: Batch, rates: tuple[float, float]) -> Step:
         """Update the networks on one batch."""
         result = Step({}, [])
+        passes = 1 if self.recipe.stack_views or self.recipe.method == "supervised" else 2  # through each network
+        inputs = batch.views.chunk(passes)
 
         def objective(*outputs: Tensor) -> Tensor:
             with nvtx_range("loss"):
@@ -77,14 +79,17 @@ class Learner:
                 # Neither of the two losses sends a gradient to the other's encoder, so one backward serves both.
                 return self.scaler.scale(torch.stack(list(losses.values())).sum())
 
+        def cached_objective(*parts: Tensor) -> Tensor:
+            return objective(*(torch.cat(parts[start : start + passes]) for start in range(0, len(parts), passes)))
+
         if self.recipe.micro_batch:
             with nvtx_range("encoders"), autocast(self.recipe, self.world.device):
-                passes = [(network, batch.views) for network in self.parallel]
-                cached_backward(objective, passes, micro_batch=self.recipe.micro_batch)
+                calls = [(network, images) for network in self.parallel for images in inputs]
+                cached_backward(cached_objective, calls, micro_batch=self.recipe.micro_batch)
         else:
             with autocast(self.recipe, self.world.device):
                 with nvtx_range("encoders"):
-                    outputs = [network(batch.views) for network in self.parallel]
+                    outputs = [network(*inputs) for network in self.parallel]
                 total = objective(*outputs)
             with nvtx_range("backward"):
                 total.backward()

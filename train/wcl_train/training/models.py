@@ -48,8 +48,9 @@ class Network(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         return self.encoder(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))
+    def forward(self, *batches: Tensor) -> Tensor:
+        """Each batch gets a pass of its own, and the outputs are stacked. To DDP it is all one call."""
+        return torch.cat([self.head(self.features(images)) for images in batches])
 
 
 def build_networks(recipe: Recipe, classes: int, device: torch.device, *, fresh: bool) -> dict[str, Network]:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from wcl_train.data import Data
-from wcl_train.data.duplicates import warn_of_earlier_training
+from wcl_train.data import Data, History
 from wcl_train.data.entries import folder_note, image_folder, write_folder_note
-from wcl_train.errors import UserError, warn
+from wcl_train.data.tables import read_table
+from wcl_train.errors import UserError
 from wcl_train.recipe import KEYS, Recipe
 from wcl_train.support.storage import PARTIAL, read_json, read_tensors, write_json, write_tensors
 from wcl_train.support.tables import write_csv
@@ -22,6 +22,7 @@ from wcl_train.training.models import Network, build_networks, restore
 FORMAT = 1  # of run.json, checkpoint.pt, images.pt and results.json
 LOCK_SECONDS = 15  # a killed run's loader processes hold its lock until they notice
 FIXED_KEYS = [name for name, key in KEYS.items() if not key.metadata["free"]]
+SHARE_KEYS = ("test_share", "val_share", "split_seed")  # with other values, a table is split anew
 
 
 class RunFolder:
@@ -47,10 +48,11 @@ class RunFolder:
             self.check(recipe)
             fingerprint = self.check_data(data) if self._started() else data.fingerprint()
             if not self.encoder.exists():
-                about_data = {"data": fingerprint, "labelled": data.labelled}
-                write_json(self.manifest, {"format": FORMAT, "recipe": asdict(recipe), **about_data})
+                about = {"data": fingerprint, "labelled": data.labelled, "earlier_release": self.is_earlier_release()}
+                write_json(self.manifest, {"format": FORMAT, "recipe": asdict(recipe), **about})
                 self.store_split(data)
-                self._store_digests(data)
+            if not self.encoder.exists() or self._trained_on() is None:
+                self._store_digests(recipe, data)
             yield
 
     def check(self, recipe: Recipe) -> None:
@@ -83,16 +85,38 @@ class RunFolder:
 
     def check_data_for_analysis(self, data: Data) -> None:
         """A run that had labels is analysed on its own data only. One that had none takes any."""
-        if self._had_labels():
+        if self.had_labels():
             self.check_data(data)
 
-    def check_held_out(self, data: Data) -> None:
-        """Warn if the run trained on the scored images, as one without labels easily has."""
-        if self.digests.exists() and data.test.digests:
-            warn_of_earlier_training(data, self._stored_digests())
-        elif not self._had_labels():
-            cause = "check_images is off" if self.digests.exists() else f"{self.path} has no record of its images"
-            warn(f"the encoder may have been trained on the scored images; that cannot be checked, because {cause}")
+    def is_earlier_release(self) -> bool:
+        """Whether one of the first three releases began the run. They stacked the views, and knew fewer names."""
+        return self._started() and self.manifest.exists() and self.read(self.manifest).get("earlier_release", True)
+
+    def kept_keys(self) -> dict[str, Any]:
+        """What an earlier release's run goes on with, although the command that began it now means otherwise."""
+        if not self.is_earlier_release():
+            return {}
+        recipe = self.recipe()
+        names = ["stack_views", "split_seed"] if recipe.dataset == "digits" else ["stack_views"]
+        return {name: getattr(recipe, name) for name in names}
+
+    def history(self, recipe: Recipe, *, scoring: bool = False, own_data: bool = True) -> History:
+        """For loading `recipe`'s data. That is the run's own, unless it had no labels and is now given others."""
+        if not (self._started() and self.manifest.exists()):
+            return History(scoring=scoring, trained_on=_digests_behind_weights(recipe))
+        begun, split_of, trained_on = self.recipe(), {}, self._trained_on()
+        # An earlier release's run may name its subjects late, to have those that it trained on left out of its scores.
+        keys = SHARE_KEYS if self.is_earlier_release() else (*SHARE_KEYS, "split_by")
+        same_split = all(getattr(begun, name) == getattr(recipe, name) for name in keys)
+        if same_split and self.had_labels() and self.split.exists():
+            split_of = {row.text("file"): row.text("split") for row in read_table(self.split, ("file", "split"))}
+        return History(
+            started=True,
+            scoring=scoring,
+            trained_on=trained_on if trained_on is None else trained_on | _digests_behind_weights(recipe),
+            split_of=split_of,
+            earlier_release=own_data and self.is_earlier_release(),
+        )
 
     def store_split(self, data: Data) -> None:
         """Keep the split that was made for a table without one."""
@@ -101,23 +125,27 @@ class RunFolder:
         if data.table and data.made_split:
             write_csv(self.split, [list(data.made_split[0]), *(list(row.values()) for row in data.made_split)])
             write_folder_note(self.split, image_folder(data.table))
-        elif not (self._started() and self._had_labels()):  # it was made for other data
+        elif not (self._started() and self.had_labels()):  # it was made for other data
             self.split.unlink(missing_ok=True)
             folder_note(self.split).unlink(missing_ok=True)
 
-    def _store_digests(self, data: Data) -> None:
+    def _store_digests(self, recipe: Recipe, data: Data) -> None:
         """The fingerprint samples the files, so a resumed run may have others beside those that it began with."""
         if not self._started():
             self.digests.unlink(missing_ok=True)
-        if data.train.files and data.train.digests:
-            earlier = self._stored_digests() if self.digests.exists() else set()
+        earlier = self._stored_digests() | _digests_behind_weights(recipe)
+        if data.train.digests and (data.train.files or earlier):
             digests = torch.tensor(sorted(earlier.union(data.train.digests)))
             write_tensors(self.digests, {"format": FORMAT, "digests": digests})
 
-    def _stored_digests(self) -> set[int]:
-        return set(self.read(self.digests, "digests")["digests"].tolist())
+    def _stored_digests(self) -> frozenset[int]:
+        return frozenset(self.read(self.digests, "digests")["digests"].tolist() if self.digests.exists() else ())
 
-    def _had_labels(self) -> bool:
+    def _trained_on(self) -> frozenset[int] | None:
+        """A run with labels needs no record, because it accepts only its own training split."""
+        return self._stored_digests() if self.digests.exists() or self.had_labels() else None
+
+    def had_labels(self) -> bool:
         return self.read(self.manifest).get("labelled", True)  # the first release needed labels, and has no such entry
 
     def is_finished(self) -> bool:
@@ -141,11 +169,11 @@ class RunFolder:
 
     @staticmethod
     def _recipe_in(path: Path, content: dict[str, Any]) -> Recipe:
-        """A key that is younger than the file takes its default, which is how the run behaved."""
+        """A key that is younger than the file takes its default, unless `_migrated` knows better."""
         if not isinstance(content["recipe"], dict):
             raise UserError(f"{path} is damaged: its recipe is not a table of keys")
         try:
-            return Recipe.from_values(content["recipe"])
+            return Recipe.from_values(_migrated(content["recipe"]))
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
 
@@ -186,6 +214,20 @@ class RunFolder:
         if absent := [entry for entry in entries if entry not in content]:
             raise UserError(f"{path} is damaged: it has no {absent[0]!r}")
         return content
+
+
+def _migrated(values: dict[str, Any]) -> dict[str, Any]:
+    """The first three releases always stacked the views, and drew the test digits with `data_seed`."""
+    if "stack_views" in values:
+        return values
+    digits = {"split_seed": values.get("data_seed", 0)} if values.get("dataset") == "digits" else {}
+    return values | {"stack_views": True} | digits
+
+
+def _digests_behind_weights(recipe: Recipe) -> frozenset[int]:
+    """Of the images that the starting weights were trained on, if they are another run's encoder."""
+    source = RunFolder(Path(recipe.weights).parent)
+    return source._stored_digests() if source.encoder == Path(recipe.weights) else frozenset()
 
 
 def _with_guarded_names(data: Data) -> Data:

@@ -11,11 +11,12 @@ from tqdm import tqdm
 from wcl_fast.profiling import nvtx_range
 from wcl_train.data import Data
 from wcl_train.data.pipeline import Pipeline
-from wcl_train.errors import UserError, warn
+from wcl_train.errors import Stopped, UserError, warn
 from wcl_train.recipe import Recipe
+from wcl_train.support.signals import deferred_signals
 from wcl_train.support.world import World
 from wcl_train.training import health
-from wcl_train.training.features import knn_accuracy
+from wcl_train.training.features import knn_accuracy, monitor_data
 from wcl_train.training.learner import Learner
 from wcl_train.training.methods import check_method
 from wcl_train.training.metrics import open_metrics
@@ -29,7 +30,7 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
     per_epoch = pipeline.steps_per_epoch
     total = recipe.epochs * per_epoch
     total = min(total, recipe.max_steps or total)
-    monitored = recipe.knn_every > 0 and data.labelled
+    monitored = monitor_data(data) if recipe.knn_every and data.labelled else None
     check_method(recipe, data, world)
 
     with ExitStack() as stack:
@@ -59,6 +60,8 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
         saved_at = window_start = time.monotonic()
         waited = 0.0
         warned: set[str] = set()
+        received = stack.enter_context(deferred_signals())
+        step = start
 
         for step in range(start + 1, total + 1):
             asked_at = time.monotonic()
@@ -70,8 +73,9 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
             pending.append(result.losses)
             bar.update()
 
-            monitor = monitored and (step % (recipe.knn_every * per_epoch) == 0 or step == total)
-            if step % recipe.log_every and step < total and not monitor:
+            stopping = world.largest(received.signal) and step < total
+            knn_due = monitored and not stopping and (step % (recipe.knn_every * per_epoch) == 0 or step == total)
+            if step % recipe.log_every and step < total and not knn_due and not stopping:
                 continue
 
             # Only from here on does the host wait for the device.
@@ -83,27 +87,32 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
             if log:
                 seconds = time.monotonic() - window_start
                 values = dict(zip(pending[0], losses.mean(0).tolist(), strict=True))
-                if monitor:
-                    values["knn_accuracy"] = knn_accuracy(learner.networks["main"], data, recipe)
+                if monitored and knn_due:
+                    values["knn_accuracy"] = knn_accuracy(learner.networks["main"], monitored, recipe)
                 bar.set_postfix(values, refresh=False)
                 speed = {
                     "images_per_second": len(pending) * recipe.batch_size / seconds,
                     "data_share": waited / seconds,
                 }
                 log(step, {"epoch": step / per_epoch, "lr": rates[0], **values, **measured, **speed})
-                for encoder, warning in health.collapses({"step": step, **measured}).items():
-                    if encoder not in warned:
+                for trouble, warning in health.troubles({"step": step, **measured}).items():
+                    if trouble not in warned:
                         warn(warning)
-                        warned.add(encoder)
-                if step < total and time.monotonic() - saved_at >= recipe.checkpoint_seconds:
+                        warned.add(trouble)
+                if step < total and not stopping and time.monotonic() - saved_at >= recipe.checkpoint_seconds:
                     _save(run, learner, step)
                     saved_at = time.monotonic()
             pending, window_start, waited = [], time.monotonic(), 0.0
+            if stopping:
+                break
 
         if world.is_writer:
-            _save(run, learner, total)
-            run.export(learner.networks["main"])
-    world.barrier()
+            _save(run, learner, step)
+            if step == total:
+                run.export(learner.networks["main"])
+        # No rank may end before the checkpoint is written, or torchrun would end the others.
+        if signal := world.largest(received.signal):
+            raise Stopped(signal, f"stopped after step {step} of {total}, which is saved. The same command continues.")
 
 
 def _save(run: RunFolder, learner: Learner, step: int) -> None:

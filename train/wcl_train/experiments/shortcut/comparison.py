@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from wcl_train.errors import UserError
 from wcl_train.evaluation.weights import analyse_weights, means_by_attribute
 from wcl_train.experiments import plots
 from wcl_train.experiments.grids import Cell
@@ -27,6 +28,22 @@ def cells(base: Recipe, settings_file: Path | None = None) -> list[Cell]:
     return [row.cell(base, setting) for row, setting in rows] + control
 
 
+def check(grid: Grid, settings_file: Path | None = None) -> None:
+    """Refuse to score the images or the seeds that the settings were chosen on."""
+    settings = read_settings(grid.base, settings_file)
+    if settings.test_data not in (None, grid.data.fingerprint(test=True)):
+        raise UserError(
+            "the search kept clear of other test images than these, so it may have chosen the settings on scored "
+            "images. Repeat its data and split flags, or search again with these. If it ran on unrelated images, "
+            "set test_data to null in its file"
+        )
+    if shared := [str(seed) for seed in grid.seeds if seed in settings.seeds]:
+        raise UserError(
+            f"the settings were chosen on the seed(s) {', '.join(shared)}, which would flatter the methods that were "
+            "lucky on them; give another --seed"
+        )
+
+
 def report(grid: Grid, settings_file: Path | None = None) -> Report:
     main, control = ([cell for cell in grid.cells if cell.column == column] for column in ("", CONTROL))
     scores = accuracies(grid, main)
@@ -36,14 +53,14 @@ def report(grid: Grid, settings_file: Path | None = None) -> Report:
         unbiased = accuracies(grid, control)
         gains = tabulated("Difference", differences(unbiased, SIMCLR.name), paired=True)
         sections += [
-            Section("control", "Without the shortcut, at the same settings", _absolute(control, unbiased)),
+            Section("control", "Without the shortcut, at the same settings", _absolute(grid, control, unbiased)),
             Section("control-paired", "Without the shortcut: differences, paired by seed", gains),
         ]
     figure = grid.out / "shortcut-paired.png"
     plots.plot_scores({title: paired[title] for title in ACCURACIES}, figure, paired=True)
     origin = _origin(read_settings(grid.base, settings_file), grid)
     note = f"Accuracy in percent. {origin}\n\n{headroom(scores, start_row(grid.base).name)}"
-    table = _absolute(main, scores)
+    table = _absolute(grid, main, scores)
     return Report(table, note, [figure], tabulated("Difference", paired, paired=True), sections=sections)
 
 
@@ -65,11 +82,12 @@ def headroom(scores: Columns, start: str) -> str:
     return " ".join([verdict, *findings])
 
 
-def _absolute(cells: list[Cell], scores: Columns) -> Table:
+def _absolute(grid: Grid, cells: list[Cell], scores: Columns) -> Table:
     rows: list[list[Entry]] = [
-        [cell.name, describe(cell.changes), *(column[cell.name] for column in scores.values())] for cell in cells
+        [cell.name, describe(cell.changes), *(column[cell.name] for column in scores.values()), grid.floored(cell)]
+        for cell in cells
     ]
-    return Table(["Method", "Setting", *scores], rows, errors=True)
+    return Table(["Method", "Setting", *scores, "At the floor"], rows, errors=True)
 
 
 def _weights(grid: Grid, cells: list[Cell]) -> Table:
@@ -93,6 +111,4 @@ def _origin(settings: Settings, grid: Grid) -> str:
     text = f"The settings were chosen on the seeds {', '.join(map(str, settings.seeds))}"
     if keys := settings.other_keys(grid.base):
         text += f", for a recipe that differs from this one in {', '.join(f'`{key}`' for key in keys)}"
-    if any(seed in settings.seeds for seed in grid.seeds):
-        text += ". **Some of those seeds are scored here too, which flatters the methods that were lucky on them**"
     return f"{text}."

@@ -8,11 +8,14 @@ from wcl_train.experiments.grids import Cell
 from wcl_train.recipe import REDRAWN, Recipe
 
 Setting = dict[str, float]  # recipe keys
-SYMBOLS = {"temperature": "t", "weight_strength": "k"}
+SYMBOLS = {"temperature": "t", "tau_plus": "τ⁺", "weight_strength": "k"}
 
-# Every method gets eight settings. One without a k spends them all on the temperature.
-WITHOUT_K = [{"temperature": t} for t in (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0, 2.0)]
-WITH_K = [{"temperature": t, "weight_strength": k} for t in (0.1, 0.2, 0.5, 1.0) for k in (1.0, 4.0)]
+# Every method gets 18 settings. SimCLR, which has no other key, spends them all on the temperature.
+TEMPERATURES = (0.05, 0.1, 0.2, 0.3, 0.5, 1.0)
+MORE_TEMPERATURES = (0.03, 0.04, 0.07, 0.085, 0.125, 0.15, 0.175, 0.25, 0.4, 0.7, 1.5, 2.0)
+PLAIN = [{"temperature": t} for t in sorted(TEMPERATURES + MORE_TEMPERATURES)]
+WITH_TAU = [{"temperature": t, "tau_plus": tau} for t in TEMPERATURES for tau in (0.0, 0.01, 0.1)]
+WITH_K = [{"temperature": t, "weight_strength": k} for t in TEMPERATURES for k in (1.0, 2.0, 4.0)]
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,15 @@ class Row:
         return Cell(self.name, {**self.keys, **setting, **more}, column=column, redrawn=base.dataset in REDRAWN)
 
 
-SIMCLR = Row("SimCLR", {"method": "simclr"}, WITHOUT_K)
+SIMCLR = Row("SimCLR", {"method": "simclr"}, PLAIN)
 WCL_VARIANTS = [
-    Row("WCL, default", {"method": "wcl", "difficulty": "similarity", "bias_negatives": "sum"}, WITHOUT_K),
-    Row("WCL, distance", {"method": "wcl", "difficulty": "distance", "bias_negatives": "mean"}, WITHOUT_K),
+    Row("WCL, default", {"method": "wcl", "difficulty": "similarity", "bias_negatives": "sum"}, WITH_TAU),
+    Row("WCL, distance", {"method": "wcl", "difficulty": "distance", "bias_negatives": "mean"}, WITH_TAU),
 ]
 ORACLE = Row("Oracle", {"method": "attribute-oracle"}, WITH_K)
 ROWS = [
     SIMCLR,
-    Row("DCL", {"method": "dcl"}, WITHOUT_K),
+    Row("DCL", {"method": "dcl"}, WITH_TAU),
     *WCL_VARIANTS,
     Row("Reversed weight", {"method": "reversed-weight", "bias_negatives": "sum"}, WITH_K),
     Row("Guide weight", {"method": "guide-weight", "bias_negatives": "sum"}, WITH_K),

@@ -1,17 +1,17 @@
 """The file in which a search leaves each method's best setting. Those for the packaged recipes lie beside this one."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from wcl_train.errors import UserError
+from wcl_train.experiments.results import Grid
 from wcl_train.experiments.shortcut.rows import ROWS, Setting
 from wcl_train.recipe import KEYS, Recipe
 from wcl_train.support.storage import read_json, write_json
 from wcl_train.training.run_folder import FIXED_KEYS
 
-FORMAT = 1
+FORMAT = 2
 PACKAGED = Path(__file__).parent
 
 
@@ -19,6 +19,7 @@ PACKAGED = Path(__file__).parent
 class Settings:
     recipe: dict[str, Any]  # the keys of the searched recipe that differ from their defaults
     seeds: list[int]  # of the search
+    test_data: str | None  # the fingerprint of the test split that the search kept clear of; None accepts any
     rows: dict[str, Setting]
 
     def other_keys(self, base: Recipe) -> list[str]:
@@ -27,8 +28,9 @@ class Settings:
         return [name for name in FIXED_KEYS if now.get(name) != self.recipe.get(name)]
 
 
-def write_settings(path: Path, base: Recipe, seeds: Sequence[int], rows: dict[str, Setting]) -> None:
-    write_json(path, {"format": FORMAT, **asdict(Settings(_defining_keys(base), list(seeds), rows))})
+def write_settings(path: Path, grid: Grid, rows: dict[str, Setting]) -> None:
+    settings = Settings(_defining_keys(grid.base), list(grid.seeds), grid.data.fingerprint(test=True), rows)
+    write_json(path, {"format": FORMAT, **asdict(settings)})
 
 
 def read_settings(base: Recipe, path: Path | None) -> Settings:
@@ -43,10 +45,11 @@ def read_settings(base: Recipe, path: Path | None) -> Settings:
     if not path.is_file():
         raise UserError(f"--settings {path} is not a file; wcl experiment shortcut-search writes one")
     match read_json(path):
-        case {"format": version, "recipe": dict(recipe), "seeds": [*seeds], "rows": dict(rows)} if version == FORMAT:
-            _check_rows(path, rows)
-            return Settings(recipe, seeds, rows)
-    raise UserError(f"{path} does not hold settings in format {FORMAT}, as wcl experiment shortcut-search writes them")
+        case {"format": version, "recipe": dict(recipe), "seeds": [*seeds], "test_data": test_data, "rows": dict(rows)}:
+            if version == FORMAT:
+                _check_rows(path, rows)
+                return Settings(recipe, seeds, test_data, rows)
+    raise UserError(f"{path} does not hold settings in format {FORMAT}; run wcl experiment shortcut-search again")
 
 
 def _check_rows(path: Path, rows: dict[str, Any]) -> None:
