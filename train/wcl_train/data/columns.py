@@ -56,7 +56,7 @@ def subject_columns(entries: list[Entry], recipe: Recipe) -> dict[str, list[str 
         return {}
     groups, found = len({entry.group for entry in entries}), {}
     for column in entries[0].others:
-        named = suggests(names.SUBJECT_COLUMN, column)
+        named = suggests(names.PERSON_COLUMN, column)
         if named or (not recipe.split_by and suggests(names.ID_COLUMN, column)):
             values = [one_spelling(entry.others[column]) for entry in entries]
             if named or len(set(values)) > groups:  # with fewer, it numbers the classes or the attributes
@@ -80,9 +80,10 @@ def check_subjects(entries: list[Entry], others: dict[str, list[str | None]], re
         for subject, side in zip(subjects, sides, strict=True):
             sides_of[subject].add(side)
         if any(len(each) > 1 for subject, each in sides_of.items() if subject):
+            no = "rename that column" if recipe.split_by else "pass --split-by none"
             raise UserError(
                 f"in {recipe.data}, rows with the same {column} could be both trained on and scored, which makes "
-                f"scores too high. Pass --split-by {column!r} to keep them in one split, or --split-by none if the "
+                f"scores too high. Pass --split-by {column!r} to keep them in one split, or {no} if those "
                 "images are unrelated"
             )
 

@@ -43,8 +43,9 @@ def read_own_table(recipe: Recipe, history: History, decode: Callable[[Split], S
         columns.check_attribute_column(entries, recipe)
         if split_column and recipe.subject_column:
             check_given_split(entries, recipe)
-    if history.scoring or not history.earlier_release:
         columns.check_subjects(entries, other_subjects, recipe)
+    elif history.scoring:  # the split stands, so once subjects are named, the divided ones are left out of the scores
+        columns.check_subjects(entries, {} if recipe.split_by else other_subjects, recipe)
 
     label_index, attribute_index, group_index = (
         {name: index for index, name in enumerate(names)} for names in (classes, attributes, groups.values())

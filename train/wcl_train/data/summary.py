@@ -19,7 +19,7 @@ def report_data(recipe: Recipe, data: Data) -> None:
         print(_group_sizes(data))
     for note in data.notes:
         print(readable(note))
-    if data.labelled and not data.test.digests:
+    if data.labelled and not data.train.digests:
         print("Copies of the training images were not looked for. Scoring will look for them.")
     if left_out := data.overlap.left_out:
         warn(
