@@ -140,6 +140,17 @@ def test_a_run_that_starts_from_anothers_encoder_inherits_its_record(folder, wcl
     shutil.rmtree(second)  # pytest keeps its folders
 
 
+def test_an_encoder_whose_run_kept_no_record_is_refused_until_it_has_one(folder, wcl, tmp_path):
+    first, flags = tmp_path / "first", [*UNTRAINED, "--batch-size", 2, "--model", "resnet18", "--image-size", 72]
+    earlier = ["train", "folder", "--data", folder / "val", *flags, "--method", "simclr", "--out", first]
+    later = ["train", "folder", "--data", folder, *flags, "--pretrained", "--weights", first / "encoder.pt"]
+    wcl(*earlier, "--no-check-images")
+    assert "has no record of its images" in wcl(*later, "--out", tmp_path / "second", fails=True)
+    wcl(*earlier)
+    assert "not a copy of a training image" in wcl(*later, "--out", tmp_path / "second", fails=True)
+    shutil.rmtree(first)  # pytest keeps its folders
+
+
 def test_a_swap_that_the_fingerprint_misses_is_left_out(folder, wcl, tmp_path):
     for i in range(4, 64):  # now only every second file is in the fingerprint
         write_image(folder / f"train/dog/{i}.png", i, (4, 4))

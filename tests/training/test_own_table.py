@@ -1,5 +1,6 @@
 """A user's own table of files, labels and attributes."""
 
+import contextlib
 import csv
 import io
 import json
@@ -163,6 +164,7 @@ def test_a_column_of_split_names_is_the_split(title, table):
         ("is_test", ["no", "no", "yes"]),
         ("part", ["Training", "PublicTest", "PrivateTest"]),
         ("part", ["train", "", "test"]),
+        ("part", ["train", "", ""]),
         ("part", ["train", "train", "train"]),
         ("a,b", ["train,test", "val,train", "test,train"]),
     ],
@@ -175,6 +177,27 @@ def test_a_column_that_may_be_a_split_is_named(title, values, table):
     with pytest.raises(UserError, match=f"--no-detect-split.*\n  the column '{title.split(',')[0]}'"):
         read(table)
     assert len(read(table, detect_split=False).made_split) == 36
+
+
+@pytest.mark.parametrize(
+    ("row", "hint"),
+    [
+        ("{label}/{i}.png,{label},{fold}", "the column 'fold'"),
+        ("{split}_{i}.png,{label},0", "the files that begin with 'test' and 'train'"),
+        ("{label}/{i}.png,{label},0", None),
+    ],
+)
+def test_many_folds_and_the_names_of_files_suggest_a_split_and_a_class_does_not(row, hint, tmp_path):
+    cells = [
+        {"label": ("test_tube", "cat")[i % 2], "split": ("train", "test")[i // 30], "fold": i % 12} for i in range(40)
+    ]
+    rows = [row.format(i=i, **each) for i, each in enumerate(cells)]
+    for file in (tmp_path / each.split(",")[0] for each in rows):
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    (table := tmp_path / "labels.csv").write_text("\n".join(["file,label,fold", *rows]))
+    with pytest.raises(UserError, match=hint) if hint else contextlib.nullcontext():
+        assert len(read(table).made_split) == 40
 
 
 def test_paths_that_suggest_a_split_are_named(folder):

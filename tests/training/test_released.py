@@ -190,6 +190,7 @@ def test_an_experiment_that_holds_such_a_run_takes_its_step_throughout(third, wc
     Path("out/runs").mkdir(parents=True)
     Path("table").rename("out/runs/wcl-seed0")
     flags = ["--recipe", *THIRD_RUNS["table"].split(), *THIRD_RELEASE.split(), "--split-by", "none", "--seeds", 2]
-    assert "from step 2 of 6" in wcl("experiment", "weights", *flags, "--out", "out")
+    printed = wcl("experiment", "weights", *flags, "--out", "out")
+    assert "from step 2 of 6" in printed and "An earlier release began" in printed
     old, new = (RunFolder(Path(f"out/runs/wcl-seed{seed}")) for seed in (0, 1))
     assert new.recipe().stack_views and new.split.read_bytes() == old.split.read_bytes()

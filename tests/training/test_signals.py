@@ -63,6 +63,11 @@ def test_a_second_signal_stops_at_once_unless_it_is_an_echo(echo_seconds, saved,
     assert (tmp_path / "checkpoint.pt").exists() == saved
 
 
+def test_a_signal_does_not_wait_for_the_monitor(signalled, tmp_path):
+    assert signalled([*COMMAND, "--knn-every", 1, "--out", tmp_path], 6, signal.SIGTERM) == 143
+    assert RunFolder(tmp_path).is_finished() and "knn_accuracy" not in read_metrics(tmp_path)[-1]
+
+
 def test_a_signal_in_a_runs_last_step_finishes_it_and_stops_the_experiment(signalled, tmp_path):
     command = ["experiment", "weights", "--recipe", *COMMAND[1:], "--out", tmp_path]
     assert signalled(command, 6, signal.SIGTERM) == 143

@@ -62,7 +62,13 @@ def test_a_run_keeps_each_patient_in_one_split(patients, wcl, tmp_path):
     assert "trained on other data" in wcl("evaluate", run, "--split-by", "none", fails=True)
 
 
-@pytest.mark.parametrize("title", ["Patient ID", "patientid", "Subject", "case_no", "anon_patient", "mouseId", "PID"])
+@pytest.mark.parametrize(
+    "title",
+    [
+        *("Patient ID", "patientid", "Subject", "case_no", "anon_patient", "mouseId", "PID"),
+        *("patient_num", "patientnr", "PatientIdentifier", "patient_pseudonym"),
+    ],
+)
 def test_a_column_of_patients_needs_an_answer(title, patients):
     patients.write_text(patients.read_text().replace("Patient ID", title))
     with pytest.raises(UserError, match=f"--split-by '{title}'.*--split-by none"):
@@ -77,12 +83,27 @@ def test_a_column_that_joins_no_patients_images_needs_none(title, values, patien
     assert len(read(patients, split_by="").test) == 12
 
 
-def test_splitting_by_study_must_not_divide_a_patient(patients):
-    header, *rows = patients.read_text().splitlines()
+@pytest.mark.parametrize("title", ["Patient ID", "case_id"])
+def test_splitting_by_study_must_not_divide_a_patient(title, patients):
+    header, *rows = patients.read_text().replace("Patient ID", title).splitlines()
     patients.write_text("\n".join([f"{header},study", *(f"{row},{i}" for i, row in enumerate(rows))]))
-    with pytest.raises(UserError, match="--split-by 'Patient ID'"):
+    with pytest.raises(UserError, match=f"--split-by '{title}'"):
         read(patients, split_by="study")
-    assert len(read(patients).test) == 12
+    assert len(read(patients, split_by=title).test) == 12
+
+
+def test_every_divided_column_is_named_and_the_patients_are_offered(patients):
+    rows = [f"{i}.png,{'ab'[i % 2]},{i % 5},{i % 20}" for i in range(60)]
+    patients.write_text("\n".join(["file,label,scanner_id,patient_id", *rows]))
+    with pytest.raises(UserError, match=r"same patient_id or scanner_id .* --split-by 'patient_id'"):
+        read(patients, split_by="")
+
+
+def test_fewer_subjects_than_classes_are_subjects_too(patients):
+    rows = [f"{i}.png,class{i % 10},{i % 7}" for i in range(60)]
+    patients.write_text("\n".join(["file,label,mouse_id", *rows]))
+    with pytest.raises(UserError, match="--split-by 'mouse_id'"):
+        read(patients, split_by="")
 
 
 def test_a_patient_whom_an_earlier_run_saw_once_is_not_scored(patients, wcl, tmp_path):

@@ -18,6 +18,7 @@ from wcl_train.evaluation.plots import write_weight_report
 from wcl_train.evaluation.summary import describe
 from wcl_train.evaluation.weights import analyse_weights
 from wcl_train.experiments import find_experiment, run_experiment
+from wcl_train.experiments.results import run_of
 from wcl_train.recipe import Recipe
 from wcl_train.recipe_files import load_recipe, with_absolute_paths
 from wcl_train.support.world import World, join_world, pick_device
@@ -108,10 +109,13 @@ def experiment(
     if varied := [key for key in refusable if sum(key in cell.keys(base.seed) for cell in cells) > 1]:
         raise UserError(f"the {name} experiment sets {varied[0]} itself; leave out --{varied[0].replace('_', '-')}")
     out = out or Path("runs", f"{Path(recipe).stem}-experiments")
-    if any(RunFolder(path).is_earlier_release() for path in out.glob("runs/*")):
-        base = load_recipe(recipe, {"stack_views": True} | overrides)  # runs that are compared must take one step
+    chosen_seeds = range(base.seed, base.seed + seeds)
+    runs = (run_of(cell, base, seed, out) for seed in chosen_seeds for cell in cells)
+    if earlier := next((run for run in runs if run.is_earlier_release()), None):  # runs that are compared must be alike
+        base = load_recipe(recipe, earlier.kept_keys() | overrides)
+        print(f"An earlier release began {earlier.path}, so all runs of this experiment stack their views as it did.")
     with join_world(base.device) as world:
-        run_experiment(name, chosen, base, range(base.seed, base.seed + seeds), out, world)
+        run_experiment(name, chosen, base, chosen_seeds, out, world)
 
 
 def throughput(recipe: str, steps: int, overrides: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from wcl_train.errors import UserError
 from wcl_train.recipe import REDRAWN, Recipe
 from wcl_train.support.world import World
 
-__all__ = ["Data", "History", "Split", "decode", "load_data", "load_whole_data", "read_data"]
+__all__ = ["IN_FILES", "Data", "History", "Split", "decode", "load_data", "load_whole_data", "read_data"]
 
 NEW_RUN = History()
 IN_FILES = ("table", "folder", "imagenet", "waterbirds", "celeba")

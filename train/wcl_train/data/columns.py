@@ -1,5 +1,6 @@
 """A table's other columns, and its paths: whether they hold a split, subjects, or a misspelt attribute."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from difflib import get_close_matches
@@ -11,7 +12,7 @@ from wcl_train.data.tables import plain_name
 from wcl_train.errors import UserError, some
 from wcl_train.recipe import Recipe
 
-MOST_PARTS = 10  # a column with more values is no split
+MOST_PARTS = 10  # a column with more values is no split, unless its name says so
 
 
 def split_column(entries: list[Entry], recipe: Recipe) -> str | None:
@@ -24,13 +25,11 @@ def split_column(entries: list[Entry], recipe: Recipe) -> str | None:
             possible.append(column)
             if len(splits) > 1:
                 certain.append(column)
-        elif 1 < len(values) <= MOST_PARTS:
-            held_out = any(suggests(names.HELD_OUT, text) for text in (column, *values))
-            if held_out or suggests(names.SPLIT_COLUMN, column):
-                possible.append(column)
+        elif 1 < len(values) < len(entries) and _may_be_split(column, values):
+            possible.append(column)
     if len(certain) == 1:
         return certain[0]
-    hints = [f"the column {column!r}" for column in possible] + _held_out_folders(entries)
+    hints = [f"the column {column!r}" for column in possible] + _held_out_paths(entries)
     if hints:
         raise UserError(
             f"{recipe.data} has no column named split, but these may mark images that you hold out. Give it such a "
@@ -39,11 +38,22 @@ def split_column(entries: list[Entry], recipe: Recipe) -> str | None:
     return None
 
 
-def _held_out_folders(entries: list[Entry]) -> list[str]:
-    """A folder that holds every image sets none apart."""
-    paths = [set(folder.split("/")) for folder in {entry.file.rpartition("/")[0] for entry in entries}]
+def _may_be_split(column: str, values: set[str]) -> bool:
+    if suggests(names.SPLIT_COLUMN, column) or suggests(names.HELD_OUT, column):
+        return True
+    marked = (value.lower() in SPLIT_NAMES or suggests(names.HELD_OUT, value) for value in values)
+    return len(values) <= MOST_PARTS and any(marked)
+
+
+def _held_out_paths(entries: list[Entry]) -> list[str]:
+    """A folder that holds every image sets none apart, and neither does one that is named after its images' class."""
+    by_label = {(entry.file.rpartition("/")[0], entry.label) for entry in entries}
+    paths = [set(folder.split("/")) - {label} for folder, label in by_label]
     folders = set.union(*paths) - set.intersection(*paths)
-    return [f"the folder {name!r}" for name in sorted(folders) if suggests(names.HELD_OUT, name)]
+    found = [f"the folder {name!r}" for name in sorted(folders) if suggests(names.HELD_OUT, name)]
+    prefixes = {re.split(r"[\W\d_]", entry.file.rpartition("/")[2].lower())[0] for entry in entries}
+    splits = sorted(prefixes & SPLIT_NAMES.keys())
+    return found + ([f"the files that begin with {' and '.join(map(repr, splits))}"] if len(splits) > 1 else [])
 
 
 def with_split_from(column: str, entries: list[Entry]) -> list[Entry]:
@@ -54,12 +64,14 @@ def subject_columns(entries: list[Entry], recipe: Recipe) -> dict[str, list[str 
     """The other columns that seem to name a patient or the like, with each row's subject where it has one."""
     if recipe.split_by and not recipe.subject_column:
         return {}
-    groups, found = len({entry.group for entry in entries}), {}
-    for column in entries[0].others:
+    found = {}
+    for column in sorted(entries[0].others, key=lambda column: not suggests(names.PERSON_COLUMN, column)):
         named = suggests(names.PERSON_COLUMN, column)
-        if named or (not recipe.split_by and suggests(names.ID_COLUMN, column)):
+        if named or suggests(names.CASE_COLUMN, column) or (not recipe.split_by and suggests(names.ID_COLUMN, column)):
             values = [one_spelling(entry.others[column]) for entry in entries]
-            if named or len(set(values)) > groups:  # with fewer, it numbers the classes or the attributes
+            groups = [entry.group for entry in entries]
+            numbers_the_groups = len(set(zip(groups, values, strict=True))) == len(set(groups))
+            if named or not numbers_the_groups:
                 found[column] = [None if value in names.NO_VALUE else value for value in values]
     return found
 
@@ -75,17 +87,20 @@ def check_subjects(entries: list[Entry], others: dict[str, list[str | None]], re
             )
     # Rows are sure to stay together if they have one split already, or else one value of `split_by`.
     sides = [entry.split or one_spelling(entry.subject) or entry.file for entry in entries]
-    for column, subjects in others.items():
+
+    def is_divided(subjects: list[str | None]) -> bool:
         sides_of = defaultdict(set)
         for subject, side in zip(subjects, sides, strict=True):
             sides_of[subject].add(side)
-        if any(len(each) > 1 for subject, each in sides_of.items() if subject):
-            no = "rename that column" if recipe.split_by else "pass --split-by none"
-            raise UserError(
-                f"in {recipe.data}, rows with the same {column} could be both trained on and scored, which makes "
-                f"scores too high. Pass --split-by {column!r} to keep them in one split, or {no} if those "
-                "images are unrelated"
-            )
+        return any(len(each) > 1 for subject, each in sides_of.items() if subject)
+
+    if divided := [column for column, subjects in others.items() if is_divided(subjects)]:  # patients come first
+        no = "rename the column" if recipe.split_by else "pass --split-by none"
+        raise UserError(
+            f"in {recipe.data}, rows with the same {' or '.join(divided)} could be both trained on and scored, which "
+            f"makes scores too high. Pass --split-by {divided[0]!r} to keep them in one split, or {no} if all "
+            "those images are unrelated"
+        )
 
 
 def check_attribute_column(entries: list[Entry], recipe: Recipe) -> None:

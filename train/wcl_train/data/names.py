@@ -20,8 +20,11 @@ SPLIT_NAMES = {
 # These only suggest a meaning, so the command stops and asks. They are looked for in a name's `_words`.
 HELD_OUT = r"\b(test|testing|val|valid|validation|dev|eval|evaluation|hold ?out|held ?out)(set|data|images)?\b"
 SPLIT_COLUMN = r"\b(split|set|subset|partition|k?fold|train|training)\b"
-PERSON_COLUMN = r"\b(patient|subject|participant|person)s? ?(id|no|number|name|code)?$"
-ID_COLUMN = r"\b(id|pid|uid|(case|study|lesion|product) ?(id|no|number|name|code)?)$"  # counts if many values repeat
+_KEY = r" ?(id|uid|no|nr|num|number|idx|index|key|identifier|name|code)?$"
+_PERSON = r"\b(patient|subject|participant|person)s?"
+PERSON_COLUMN = _PERSON + _KEY
+CASE_COLUMN = r"\b(case|study|lesion|product)" + _KEY
+ID_COLUMN = rf"\b(id|pid|uid)$|{_PERSON}\b(?! (age|sex|gender)$)"  # asked about only until subjects are named
 NO_VALUE = {"", "na", "n/a", "<na>", "nan", "null", "none", "unknown", "?", "-"}  # what stands in a gap
 
 SCIENTIFIC = re.compile(r"\d(?:[.,](?P<decimals>\d+)e\+?|e\+)(?P<exponent>\d{1,3})", re.IGNORECASE)

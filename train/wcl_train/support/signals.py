@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM, held back until training has saved its step."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -46,7 +47,9 @@ def outlast_signals(worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_end_when_asked_by, args=(os.getppid(),), daemon=True).start()
+        trainer = multiprocessing.parent_process()  # under a fork server, that is not the process above this one
+        assert trainer is not None
+        threading.Thread(target=_end_when_asked_by, args=(trainer.pid,), daemon=True).start()
 
 
 def _end_when_asked_by(parent: int) -> None:

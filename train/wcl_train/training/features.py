@@ -1,5 +1,6 @@
 """Features of a frozen network, and the kNN monitor on them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -18,14 +19,24 @@ MONITOR_BANK, MONITOR_QUERIES = 50_000, 10_000
 
 
 @torch.no_grad()
-def extract(network: Network, split: Split, recipe: Recipe, *, head: bool = False) -> Tensor:
-    """The encoder's float32 features, or the head's outputs, on the CPU. No weight or statistic changes."""
+def extract(
+    network: Network, split: Split, recipe: Recipe, *, head: bool = False, stop: Callable[[], object] = bool
+) -> Tensor:
+    """The encoder's float32 features, or the head's outputs, on the CPU. No weight or statistic changes.
+
+    It ends early, after a batch, if `stop` is true.
+    """
     device, training = network.mean.device, network.training
     forward = network if head else network.features
     network.eval()
     try:
         with autocast(recipe, device):
-            return torch.cat([forward(batch).float().cpu() for batch in plain_batches(split, recipe, device)])
+            features = []
+            for batch in plain_batches(split, recipe, device):
+                features.append(forward(batch).float().cpu())
+                if stop():
+                    break
+            return torch.cat(features)
     finally:
         network.train(training)
 
@@ -47,9 +58,11 @@ def monitor_data(data: Data) -> Data | None:
     return replace(tuning, train=bank, test=queries) if queries else None
 
 
-def knn_accuracy(network: Network, data: Data, recipe: Recipe) -> float:
-    """On what `monitor_data` returns."""
+def knn_accuracy(network: Network, data: Data, recipe: Recipe, stop: Callable[[], object] = bool) -> float | None:
+    """On what `monitor_data` returns. It gives up as soon as `stop` is true, so that a signal need not wait for it."""
     device, bank, queries = network.mean.device, data.train, data.test
-    known, asked = (extract(network, split, recipe).to(device) for split in (bank, queries))
+    known, asked = (extract(network, split, recipe, stop=stop).to(device) for split in (bank, queries))
+    if stop():
+        return None
     predictions = knn_predict(known, bank.labels.to(device), asked, len(data.class_names), recipe.temperature)
     return (predictions.cpu() == queries.labels).double().mean().item()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from wcl_train.data import Data, History
+from wcl_train.data import IN_FILES, Data, History
 from wcl_train.data.entries import folder_note, image_folder, write_folder_note
 from wcl_train.data.tables import read_table
 from wcl_train.errors import UserError
@@ -51,7 +51,7 @@ class RunFolder:
                 about = {"data": fingerprint, "labelled": data.labelled, "earlier_release": self.is_earlier_release()}
                 write_json(self.manifest, {"format": FORMAT, "recipe": asdict(recipe), **about})
                 self.store_split(data)
-            if not self.encoder.exists() or self._trained_on() is None:
+            if not self.encoder.exists() or not self.digests.exists():
                 self._store_digests(recipe, data)
             yield
 
@@ -102,8 +102,15 @@ class RunFolder:
 
     def history(self, recipe: Recipe, *, scoring: bool = False, own_data: bool = True) -> History:
         """For loading `recipe`'s data. That is the run's own, unless it had no labels and is now given others."""
-        if not (self._started() and self.manifest.exists()):
-            return History(scoring=scoring, trained_on=_digests_behind_weights(recipe))
+        started, inherited = self._started() and self.manifest.exists(), _digests_behind_weights(recipe)
+        if inherited is None and (scoring or not started) and not recipe.score_trained_images:
+            raise UserError(
+                f"the run behind {recipe.weights} has no record of its images, so it may have been trained on the test "
+                "images. Repeat its training command without --no-check-images, which writes the record. "
+                "--score-trained-images goes on anyway, with scores that can be too high"
+            )
+        if not started:
+            return History(scoring=scoring, trained_on=inherited)
         begun, split_of, trained_on = self.recipe(), {}, self._trained_on()
         # An earlier release's run may name its subjects late, to have those that it trained on left out of its scores.
         keys = SHARE_KEYS if self.is_earlier_release() else (*SHARE_KEYS, "split_by")
@@ -113,7 +120,7 @@ class RunFolder:
         return History(
             started=True,
             scoring=scoring,
-            trained_on=trained_on if trained_on is None else trained_on | _digests_behind_weights(recipe),
+            trained_on=None if trained_on is None or inherited is None else trained_on | inherited,
             split_of=split_of,
             earlier_release=own_data and self.is_earlier_release(),
         )
@@ -133,7 +140,7 @@ class RunFolder:
         """The fingerprint samples the files, so a resumed run may have others beside those that it began with."""
         if not self._started():
             self.digests.unlink(missing_ok=True)
-        earlier = self._stored_digests() | _digests_behind_weights(recipe)
+        earlier = self._stored_digests().union(_digests_behind_weights(recipe) or ())
         if data.train.digests and (data.train.files or earlier):
             digests = torch.tensor(sorted(earlier.union(data.train.digests)))
             write_tensors(self.digests, {"format": FORMAT, "digests": digests})
@@ -224,10 +231,15 @@ def _migrated(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"stack_views": True} | digits
 
 
-def _digests_behind_weights(recipe: Recipe) -> frozenset[int]:
-    """Of the images that the starting weights were trained on, if they are another run's encoder."""
+def _digests_behind_weights(recipe: Recipe) -> frozenset[int] | None:
+    """Of the images that the starting weights were trained on, if they are another run's encoder.
+
+    None if that run read image files, and kept no record of them.
+    """
     source = RunFolder(Path(recipe.weights).parent)
-    return source._stored_digests() if source.encoder == Path(recipe.weights) else frozenset()
+    if source.encoder != Path(recipe.weights) or not source.manifest.is_file():
+        return frozenset()
+    return None if source.recipe().dataset in IN_FILES and not source.digests.exists() else source._stored_digests()
 
 
 def _with_guarded_names(data: Data) -> Data:

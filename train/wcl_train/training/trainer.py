@@ -88,7 +88,8 @@ def train(recipe: Recipe, data: Data, out: Path, world: World) -> None:
                 seconds = time.monotonic() - window_start
                 values = dict(zip(pending[0], losses.mean(0).tolist(), strict=True))
                 if monitored and knn_due:
-                    values["knn_accuracy"] = knn_accuracy(learner.networks["main"], monitored, recipe)
+                    accuracy = knn_accuracy(learner.networks["main"], monitored, recipe, lambda: received.signal)
+                    values |= {} if accuracy is None else {"knn_accuracy": accuracy}
                 bar.set_postfix(values, refresh=False)
                 speed = {
                     "images_per_second": len(pending) * recipe.batch_size / seconds,
