@@ -1,23 +1,24 @@
 """The compile audit: `python -m bench.audit`. It needs no GPU, and exits with 1 if any launch breaks a rule."""
 
 import argparse
-import contextlib
 import dataclasses
 import itertools
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import triton
 
 from bench import estimate
 from bench.cases import CASES
 from bench.offline import counts
 from bench.offline.compiler import SHARED_KIB, TENSOR_MEMORY_COLUMNS, Launch, compiling
+from bench.offline.hazards import hazards
+from bench.offline.ranks import last_of
+from bench.retrieval import WITH_COMPOSED
 from wcl_fast.selfcheck.report import markdown
 from wcl_kernels import tiles
 
@@ -25,7 +26,8 @@ WIDTHS = (128, 256, 768)  # the widest of each class of tiles; beyond 256 the wi
 NARROW_CASES = ("wcl", "nt-xent", "info-nce", "clip")  # their sweeps cover the table's "narrow" keys
 # "learnt" is a tensor. Its sweeps have the names and tiles of "low", but not always the same code.
 TEMPERATURES = {"ordinary": 0.5, "low": 0.01, "learnt": 0.5}
-# "large" is the launch of a batch that takes the upper triangle. "sharded" is one rank's rectangle.
+# "small" keeps its cosines where it can. "large" takes the upper triangle, and has no room to keep any. "sharded" is
+# one rank's part, with a loss for each anchor.
 BATCHES = ("small", "large", "sharded")
 _COLUMNS = (
     "Target",
@@ -54,30 +56,23 @@ class Scenario(NamedTuple):
     batch: str = "small"
 
 
-@contextlib.contextmanager
-def _second_of_two_ranks() -> Iterator[None]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
 def run(scenario: Scenario, device: str = "cpu") -> None:
     """One forward and backward pass through the public API, for a stand-in driver to record."""
-    case, sharded = CASES[scenario.case], scenario.batch == "sharded"
+    case, sharded = WITH_COMPOSED[scenario.case], scenario.batch == "sharded"
     dtype = torch.bfloat16 if scenario.precision == "fast" else torch.float32
     inputs = case.make(20, scenario.width, dtype=dtype, device=device)
     t = TEMPERATURES[scenario.temperature]
+    temperature = torch.tensor(t, requires_grad=True) if scenario.temperature == "learnt" else t
+    options: dict[str, Any] = {"backend": "triton", "precision": scenario.precision}
+    options |= {"gather_distributed": sharded, "even_batches": True}
+    if case.trained and scenario.batch != "small":
+        options |= {"workspace": 0} if not sharded else {"reduction": "none"} if case.name in CASES else {}
     # A small batch stands in for the real one: sizes are run-time arguments, and only these limits select kernels.
     limits = tiles.tuned(fast_from=(0, 0), triangle_from=0 if scenario.batch == "large" else 2**30)
-    with limits, _second_of_two_ranks() if sharded else contextlib.nullcontext():
-        temperature = torch.tensor(t, requires_grad=True) if scenario.temperature == "learnt" else t
-        result = case(inputs, temperature, backend="triton", precision=scenario.precision, gather_distributed=sharded)
+    with limits, last_of(2 if sharded else 1):
+        result = case(inputs, temperature, **options)
         if result.requires_grad:
-            result.backward()
+            result.sum().backward()
 
 
 def launches_of(scenario: Scenario, arch: int) -> list[Launch]:
@@ -95,13 +90,15 @@ def faults(launch: Launch, precision: str) -> list[str]:
     found, report, arch = [], launch.code.report, launch.code.arch
     if not fits(launch):
         found.append(f"needs {report.shared_bytes} B of shared and {report.tensor_columns} columns of tensor memory")
-    if launch.is_sweep and not report.tensor_cores:
+    if launch.is_sweep and launch.depth and not report.tensor_cores:
         found.append("uses no tensor cores")
     # A kernel that is no sweep may have one, on the integer that elects its last block.
     if len(report.atomics) > (not launch.is_sweep) or any("f32" in each or "f16" in each for each in report.atomics):
         found.append("uses atomics")
     if report.spill_bytes and (precision == "fast" or arch == 90):
         found.append(f"spills {report.spill_bytes} B")
+    if arch == 90 and report.tensor_cores:
+        found += hazards(launch.code.listing)
     return found + list(report.warnings if precision == "fast" else ())
 
 
@@ -124,7 +121,7 @@ def per_pair(launch: Launch) -> dict[str, float]:
 
 def _record(launch: Launch, scenario: Scenario, counted: bool) -> dict[str, Any]:
     record = {"name": launch.name, "arch": launch.code.arch, "shape": tile_of(launch), "scenario": scenario._asdict()}
-    figures = per_pair(launch) if counted and launch.is_sweep else {"instructions": 0.0, "mufu": 0.0}
+    figures = per_pair(launch) if counted and launch.is_sweep and launch.depth else {"instructions": 0.0, "mufu": 0.0}
     return record | dataclasses.asdict(launch.code.report) | figures
 
 
@@ -163,7 +160,7 @@ def add_axes(parser: argparse.ArgumentParser) -> None:
     """The options that narrow the targets and the scenarios."""
     axes: dict[str, Sequence[object]] = {
         "arch": list(SHARED_KIB),
-        "case": list(CASES),
+        "case": list(WITH_COMPOSED),
         "precision": ("fast", "exact"),
         "temperature": list(TEMPERATURES),
         "batch": BATCHES,

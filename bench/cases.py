@@ -47,7 +47,7 @@ class Case:
             if parts := [x for name, x in inputs.items() if name.startswith(f"{keyword}_")]:
                 keywords[keyword] = parts
         if self.function == "positive_rank":
-            options = {name: value for name, value in options.items() if name != "precision"}
+            options = {name: value for name, value in options.items() if name not in ("precision", "workspace")}
         return getattr(wcl_fast, self.function)(**self.keywords(temperature) | keywords | options)
 
     def learnt_scalars(self, device: str | torch.device = "cpu") -> dict[str, Tensor]:
@@ -61,6 +61,17 @@ class Case:
             return (self.anchors_per_row * batch) ** 2
         keys = batch if self.options.get("in_batch", True) else 0
         return batch * (keys + (STACKED if self.stacked else queue_size(batch) if "negatives" in self.inputs else 0))
+
+    def unwritten(
+        self, batch: int, width: int, guide_width: int | None = None, dtype: torch.dtype = torch.bfloat16
+    ) -> dict[str, Tensor]:
+        """Inputs for a step that is only counted or estimated, and so reads no embedding."""
+
+        def widened(name: str, x: Tensor) -> Tensor:
+            size = guide_width if guide_width and name.startswith("guide") else width
+            return x.new_empty(*x.shape[:-1], size).requires_grad_(x.requires_grad)
+
+        return {name: widened(name, x) if x.dim() > 1 else x for name, x in self.make(batch, 1, dtype=dtype).items()}
 
     def make(
         self,
@@ -174,6 +185,9 @@ FORMS = {
         _form("info-nce-guided", "info-nce", {"pair_weight": doubted_by_the_guide}, per_batch=("guide_0", "guide_1")),
         _form("info-nce-moco", "info-nce-queue", {"in_batch": False}),
         _form("info-nce-own", "info-nce-queue", stacked="negatives"),
+        _form("info-nce-masked", "info-nce", per_batch=("mask", "ids")),
+        _form("info-nce-dot", "info-nce", {"normalize": False}),
+        _form("clip-masked", "clip", per_batch=("mask", "ids")),
         _form("clip-dot", "clip", {"normalize": False}),
         _form("clip-same-id", "clip", {"same_id": "positive"}, per_batch=("ids",)),
         _form("siglip-same-id", "siglip", {"same_id": "positive"}, per_batch=("ids",)),

@@ -36,7 +36,8 @@ def recording_keys() -> Iterator[dict[str, list[str]]]:
 
     def record(tiling: Tiling, direction: str, sweep_pass: Pass, sweep: Sweep) -> str:
         name = kernel_name(tiling, direction, sweep_pass, sweep)
-        found[name] = tiling.tile_keys(direction, sweep_pass, sweep)
+        if keys := tiling.tile_keys(direction, sweep_pass, sweep):
+            found[name] = keys
         return name
 
     with tiles.tuned(), mock.patch.object(Tiling, "kernel_name", record):  # a new tuning has no plans yet
@@ -53,7 +54,8 @@ def _estimate(table: Mapping[str, TileConfig], scenario: audit.Scenario) -> Part
     """Of the scenario at a large batch. Unless it takes the triangle, it sweeps as one of several ranks does."""
     t, learnt = audit.TEMPERATURES[scenario.temperature], scenario.temperature == "learnt"
     with _using(table), tiles.tuned(triangle_from=0 if scenario.batch == "large" else 2**30):
-        return Step(scenario.case, scenario.width, t, learnt).estimate()
+        workspace = 0 if scenario.batch == "large" else None
+        return Step(scenario.case, scenario.width, t, learnt, workspace=workspace).estimate()
 
 
 def _users_of_keys(
@@ -77,7 +79,7 @@ def _passes(table: Mapping[str, TileConfig], key: str, scenarios: Sequence[audit
     for scenario in scenarios:
         with _using(table) as keys:
             launches = audit.launches_of(scenario, ARCH)
-        if any(audit.faults(each, "fast") for each in launches if each.is_sweep and keys[each.name][0] == key):
+        if any(audit.faults(each, "fast") for each in launches if keys.get(each.name, [None])[0] == key):
             return False
     return True
 
@@ -126,7 +128,9 @@ def fit(arch: int, start: Mapping[str, TileConfig], scenarios: Sequence[audit.Sc
             with _using(table) as keys:
                 launches = audit.launches_of(scenario, arch)
             # Several kernels can share a name and a tile, such as the backward sweeps of two towers.
-            failing = {each.name: each for each in launches if each.is_sweep and audit.faults(each, scenario.precision)}
+            failing = {
+                each.name: each for each in launches if each.name in keys and audit.faults(each, scenario.precision)
+            }
             if not failing:
                 settled |= {each[-1] for each in keys.values()}
                 break

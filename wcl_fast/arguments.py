@@ -124,6 +124,7 @@ def _kind(names: Names, inputs: Inputs, chosen: Mapping[str, Any], spread: Sprea
         backend=backends.resolve_backend(chosen["backend"], inputs.first.device, double, too_wide),
         precision="fast" if all_half and chosen["precision"] == "auto" else chosen["precision"],
         reduction=chosen["reduction"],
+        workspace=chosen["workspace"],
         dtype=dtype,
         spread=spread,
         has_inference_tensors=eager and any(x is not None and x.is_inference() for x in inputs),

@@ -46,25 +46,27 @@ def evaluate(
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(NO_FORWARD_MODE)
     plan, numbers = backends.plan_for(request, shapes or backends.shapes_of(inputs, spread), numbers)
-    return _Loss.apply((plan, inputs, numbers, spread.anchor_gather(request.layout.views)), *trained)
+    return _Loss.apply((plan, inputs, numbers, spread), *trained)
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *trained: Tensor | None) -> Tensor:
-        ctx.plan, inputs, ctx.numbers, ctx.gather = call
-        loss, work = steps.forward(ctx.plan, inputs, ctx.numbers, nvtx_range)
+        ctx.plan, inputs, ctx.numbers, ctx.spread = call
+        loss, work = steps.forward(ctx.plan, inputs, ctx.numbers, ctx.spread, nvtx_range)
         scheduled = [value for value in ctx.numbers.options if type(value) is not float]  # to notice a change
-        ctx.save_for_backward(work.stats, work.scalars, *work.operands, *work.grad_accs, *trained, *scheduled)
+        ctx.save_for_backward(
+            work.stats, work.scalars, work.cosines, *work.operands, *work.grad_accs, *trained, *scheduled
+        )
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         operators.refuse_batched(upstream)
-        stats, scalars, main, guide, ids, lengths, of_first, of_second, of_negatives, *rest = ctx.saved_tensors
+        stats, scalars, cosines, main, guide, ids, lengths, of_first, of_second, of_negatives, *rest = ctx.saved_tensors
         operands, trained = Operands(main, guide, ids, lengths), PerInput(*rest[: len(PerInput._fields)])
-        work = Work(operands, ctx.numbers, stats, scalars, BySide(of_first, of_second, of_negatives))
-        arguments = (ctx.plan, work, trained, upstream, ctx.gather, nvtx_range)
+        work = Work(operands, ctx.numbers, stats, scalars, BySide(of_first, of_second, of_negatives), cosines)
+        arguments = (ctx.plan, work, trained, upstream, ctx.spread, nvtx_range)
         if not torch.is_grad_enabled():
             return None, *steps.backward(*arguments)
         return None, *_FirstDerivative.apply(arguments, upstream, *trained)

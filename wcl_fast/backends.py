@@ -80,10 +80,10 @@ def resolve_backend(backend: str, device: torch.device, double: bool, too_wide: 
 
 
 def shapes_of(inputs: Inputs, spread: Spread) -> Shapes:
-    """`inputs` hold the rows of all ranks."""
+    """`inputs` hold the rows of all ranks, or with one rectangle only this rank's anchors."""
 
     def share(shards: Shards | None, x: Tensor) -> Share:
-        return Share(0, x.shape[0], x.shape[0]) if shards is None else Share(shards.start, shards.size, x.shape[0])
+        return Share(0, x.shape[0], x.shape[0]) if shards is None else Share(shards.start, shards.size, shards.total)
 
     return Shapes(
         device=inputs.first.device,
@@ -91,7 +91,7 @@ def shapes_of(inputs: Inputs, spread: Spread) -> Shapes:
         samples=share(spread.samples, inputs.first),
         negatives=None if inputs.negatives is None else share(spread.negatives, inputs.negatives),
         pooled=spread.samples is None or spread.negatives is not None,
-        sharded=spread.samples is not None,
+        ranks=1 if spread.samples is None else len(spread.samples.counts),
         width=inputs.first.shape[1],
         guide_width=0 if inputs.guide_first is None else inputs.guide_first.shape[1],
         values=0 if inputs.values is None else inputs.values.shape[1],

@@ -15,6 +15,8 @@ from wcl_kernels.maths import Nothing, PairLoss, Record
 from wcl_kernels.problem import Inputs, Layout, Numbers, PerInput, Request, Scalar, Shapes
 
 _NO_OPTIONS = Nothing()
+# Up to this width the kernels keep a gradient on chip. Sending it to other ranks then costs more than a second sweep.
+TWO_RECTANGLES_UP_TO = 128
 
 
 class Kind(NamedTuple):
@@ -23,6 +25,7 @@ class Kind(NamedTuple):
     backend: str
     precision: str  # still "auto" if it depends on autocast and TF32
     reduction: str
+    workspace: int | None
     dtype: torch.dtype  # of the result
     spread: Spread
     has_inference_tensors: bool
@@ -69,12 +72,22 @@ class Call(NamedTuple):
         """The reduced loss, from a fast back end."""
         if self.kind.spread.samples is None:
             return self._evaluate(loss, layout, logits, loss_options, self.kind.reduction)
+        if self.kind.reduction != "none" and layout.directions == 1 and self._has_one_rectangle(layout):
+            return self.reduce(self._evaluate(loss, layout, logits, loss_options, "sum").view(1, 1))
         return self.reduce(self.per_anchor(loss, layout, logits, loss_options))
 
     def per_anchor(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record = _NO_OPTIONS) -> Tensor:
         """This rank's losses as [views, rows], from a fast back end."""
         losses = self._evaluate(loss, layout, logits, loss_options, "none")
         return losses.view(layout.views * layout.directions, self.inputs.first.shape[0])
+
+    def _has_one_rectangle(self, layout: Layout) -> bool:
+        """Whether a rank sweeps only its own anchors against all candidates, whose gradients it sends home."""
+        if self.kind.spread.samples is None or layout.symmetric:
+            return False
+        first, *candidates = self.inputs.main()
+        has_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in candidates)
+        return self.backend == "torch" or not has_gradient or bool(first.shape[1] > TWO_RECTANGLES_UP_TO)
 
     def _evaluate(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record, reduction: str) -> Tensor:
         own, kind, inverted = self.inputs, self.kind, logits.temperature is not None
@@ -84,8 +97,20 @@ class Call(NamedTuple):
         wanted = PerInput(*[grad_enabled and x is not None and x.requires_grad for x in trained])
         exact = not kind.may_round(own.first.device)
         steps, constants = self.weight
-        request = Request(loss.name, layout, kind.backend, exact, reduction, logits.normalize, inverted, steps, wanted)
-        whole = own if kind.spread.samples is None else kind.spread.gathered(own)
+        request = Request(
+            loss=loss.name,
+            layout=layout,
+            backend=kind.backend,
+            exact=exact,
+            reduction=reduction,
+            normalize=logits.normalize,
+            inverted=inverted,
+            steps=steps,
+            wanted=wanted,
+            workspace=kind.workspace,
+            one_rectangle=self._has_one_rectangle(layout),
+        )
+        whole = own if kind.spread.samples is None else kind.spread.gathered(own, anchors=not request.one_rectangle)
         numbers = Numbers(scale, logits.bias, loss_options, constants)
         return autograd.evaluate(request, whole, numbers, trained, kind.spread, kind.shapes)
 

@@ -41,6 +41,17 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def byte_count(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+        raise TypeError(f"{name} must be None or a whole number of bytes, got {type(value).__name__} {shown(value)}")
+    count = value if isinstance(value, int) else int(value)
+    if not 0 <= count < 2**63:
+        raise ValueError(f"{name} must be from 0 to 2**63 - 1 bytes, got {value!r}")
+    return count
+
+
 def _real(name: str, value: object, allowed: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
         raise TypeError(f"{name} must be {allowed}, got {type(value).__name__} {shown(value)}")

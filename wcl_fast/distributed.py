@@ -42,6 +42,26 @@ class Shards(NamedTuple):
         """Concatenate every rank's rows; each row's gradient is summed over the ranks."""
         return _gather_op(local, self.group_name, self.rank, list(self.counts))
 
+    def exchange(self, whole: Tensor) -> Tensor:
+        """From this rank's entries for all rows, to all ranks' entries for this rank's rows: [ranks, rows, ...]."""
+        ranks = len(self.counts)
+        received = whole.new_empty(ranks * self.size, *whole.shape[1:])
+        dist.all_to_all_single(received, whole, [self.size] * ranks, list(self.counts), _group(self.group_name))
+        return received.unflatten(0, (ranks, self.size))
+
+    def sum_scattered(self, whole: Tensor, factor: Tensor) -> Tensor:
+        """This rank's rows of the sum of every rank's `whole` times its `factor`."""
+        longest, rest = max(self.counts), whole.shape[1:]
+        if min(self.counts) == longest:
+            parts = (whole * factor).unflatten(0, (len(self.counts), longest))
+        else:
+            parts = whole.new_zeros(len(self.counts), longest, *rest)
+            for part, rows in zip(parts, whole.split(list(self.counts)), strict=True):
+                torch.mul(rows, factor, out=part[: len(rows)])
+        total = whole.new_empty(longest, *rest)
+        _reduce_scatter(total, parts.flatten(0, 1), group=_group(self.group_name))
+        return total[: self.size]
+
     def sum(self, local: Tensor) -> Tensor:
         """Add a tensor over the ranks, with gradient."""
         return _sum_op(local, self.group_name)
@@ -53,15 +73,15 @@ class Spread(NamedTuple):
     samples: Shards | None  # None on one rank
     negatives: Shards | None  # None also if each rank has its own
 
-    def gathered(self, inputs: Inputs, gather: Callable[[Shards, Tensor], Tensor] = Shards.gather) -> Inputs:
-        """The inputs of all ranks."""
+    def gathered(
+        self, inputs: Inputs, gather: Callable[[Shards, Tensor], Tensor] = Shards.gather, anchors: bool = True
+    ) -> Inputs:
+        """The inputs of all ranks. Without `anchors`, those that only an anchor reads stay this rank's."""
         by_sample: Any = Inputs(*[self.samples] * len(Inputs._fields))  # type: ignore[arg-type]
         extra = self.negatives
         shards = by_sample._replace(negatives=extra, guide_negatives=extra, negative_ids=extra, negative_weights=extra)
+        shards = shards if anchors else shards._replace(first=None, guide_first=None, values=None)
         return Inputs(*[x if x is None or of is None else gather(of, x) for x, of in zip(inputs, shards, strict=True)])  # type: ignore[arg-type]
-
-    def anchor_gather(self, views: int) -> Callable[[Tensor], Tensor] | None:
-        return None if self.samples is None else self.samples.repeated(views).gather
 
 
 ONE_RANK = Spread(None, None)
@@ -81,6 +101,11 @@ def spans_ranks(group: Any) -> bool:
 
 def _group(name: str) -> Any:
     return dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
+
+
+def _reduce_scatter(total: Tensor, parts: Tensor, group: Any) -> None:
+    """Newer releases of PyTorch have renamed it, and warn of the old name."""
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(total, parts, group=group)
 
 
 def _gather(local: Tensor, group_name: str, rank: int, counts: list[int]) -> Tensor:

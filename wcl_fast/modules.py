@@ -31,6 +31,11 @@ class Loss(nn.Module):
             else:
                 setattr(self, name, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A module that was pickled before a common keyword existed gets its default."""
+        missing = {name: value for name, value in options.DEFAULTS.items() if name not in state["_option_names"]}
+        super().__setstate__(missing | state | {"_option_names": (*state["_option_names"], *missing)})
+
     def options(self) -> dict[str, Any]:
         """The keywords that the module passes to its function."""
         return {name: getattr(self, name) for name in self._option_names}

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     numbers: Sequence[float]  # the scale, the bias, the options and the constants; 0 for one that is a tensor
     sample_counts: Sequence[int]  # of each rank; empty on one process
     negative_counts: Sequence[int]
+    workspace: int | None
 
 
 _ARGUMENTS = ", ".join(
@@ -37,6 +38,7 @@ _ARGUMENTS = ", ".join(
         *(f"Tensor? own_{name}" for name in PerInput._fields),
         *(f"Tensor? {name}" for name in Inputs._fields),
         "Tensor[] option_tensors, str choices, float[] numbers, SymInt[] sample_counts, SymInt[] negative_counts",
+        "SymInt? workspace",
     ]
 )
 _TRAINED, _TENSORS = len(PerInput._fields), len(PerInput._fields) + len(Inputs._fields)
@@ -49,7 +51,7 @@ def _choices(*values: Any) -> str:
 
 def evaluate(request: Request, inputs: Inputs, numbers: Numbers, trained: PerInput, spread: Spread) -> Tensor:
     (scale, bias, options, constants), (samples, negatives) = numbers, spread
-    as_tuples: Any = {"layout": tuple(request.layout), "wanted": tuple(request.wanted)}
+    as_tuples: Any = {"layout": tuple(request.layout), "wanted": tuple(request.wanted), "workspace": None}
     plain = request._replace(**as_tuples, steps=tuple([tuple(step) for step in request.steps]))  # type: ignore[misc]
     group = (samples.group_name, samples.rank) if samples else ("", 0)
     tensor_options = tuple([isinstance(value, Tensor) for value in options])
@@ -59,6 +61,7 @@ def evaluate(request: Request, inputs: Inputs, numbers: Numbers, trained: PerInp
         numbers=[0.0 if isinstance(value, Tensor) else value for value in (scale, bias, *options, *constants)],
         sample_counts=list(samples.counts) if samples else [],
         negative_counts=list(negatives.counts) if negatives else [],
+        workspace=request.workspace,
     )
     return forward_op(*trained, *[x if x is None else x.detach() for x in inputs], *settings)[0]
 
@@ -67,7 +70,7 @@ def _unpack(arguments: Sequence[Any]) -> tuple[Request, Inputs, Numbers, PerInpu
     trained, inputs = PerInput(*arguments[:_TRAINED]), Inputs(*arguments[_TRAINED:_TENSORS])
     settings = Settings(*arguments[_TENSORS:])
     fields, tensor_options, group_name, rank = json.loads(settings.choices)
-    request = Request(*fields)
+    request = Request(*fields)._replace(workspace=settings.workspace)
     weight = tuple(Step(name, tuple(operands)) for name, operands in request.steps)
     request = request._replace(layout=Layout(*request.layout), wanted=PerInput(*request.wanted), steps=weight)
 
@@ -89,11 +92,11 @@ def _unpack(arguments: Sequence[Any]) -> tuple[Request, Inputs, Numbers, PerInpu
 
 @torch.library.custom_op("wcl_fast::loss", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
 def forward_op(*arguments: Any) -> list[Tensor]:
-    """The loss, the stats, the scalars, and any grad_accs. The operands are made again for the backward pass."""
+    """The loss, the stats, the scalars, and any grad_accs or kept cosines. The operands are made again later."""
     request, inputs, numbers, _, spread = _unpack(arguments)
     plan, numbers = backends.plan_for(request, backends.shapes_of(inputs, spread), numbers)
-    loss, work = steps.forward(plan, inputs, numbers, nvtx_range)
-    return [loss, work.stats, work.scalars, *(x for x in work.grad_accs if x is not None)]
+    loss, work = steps.forward(plan, inputs, numbers, spread, nvtx_range)
+    return [loss, work.stats, work.scalars, *(x for x in (*work.grad_accs, work.cosines) if x is not None)]
 
 
 @forward_op.register_fake
@@ -104,9 +107,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     def empty(*shape: Any) -> Tensor:
         return inputs.first.new_empty(shape, dtype=shapes.float_dtype)
 
-    sizes = problem.side_sizes(
-        layout, shapes.samples.total, None if shapes.negatives is None else shapes.negatives.total
-    )
+    sizes, regime = problem.side_sizes(request, shapes), problem.regime_of(request, shapes, numbers)
     heights = [None if size is None else padded(size, chosen.ROW_PADDING) for size in sizes]
     anchors = layout.views * layout.directions * trained.first.shape[0]
     outputs = [
@@ -114,12 +115,13 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
         empty(problem.stats_rows(request, shapes).end, sum(height for height in heights if height is not None)),
         empty(chosen.scalars_size(request)),
     ]
-    if chosen.is_early(request, shapes, problem.regime_of(request, shapes, numbers)):
+    if chosen.is_early(request, shapes, regime):
         needed = problem.sides_needing_grad(layout, request.wanted, inputs.negatives is not None)
         outputs += [
             empty(1, n, chosen.padded_width(shapes.width)) for n, has in zip(heights, needed, strict=True) if has
         ]
-    return outputs
+    cosines = chosen.new_cosines(request, shapes, regime)
+    return outputs if cosines is None else [*outputs, cosines]
 
 
 @torch.library.custom_op(
@@ -131,10 +133,11 @@ def backward_op(upstream: Tensor, kept: list[Tensor], *arguments: Any) -> list[T
     with plan.running():
         work = plan.prepare(inputs, numbers)
     work.stats, work.scalars, *made = kept
-    work.grad_accs = BySide(
-        *(made.pop(0) if made and side and side.needs_grad else None for side in plan.problem.sides)
-    )
-    gradients = steps.backward(plan, work, trained, upstream, spread.anchor_gather(request.layout.views), nvtx_range)
+    if plan.problem.early:
+        work.grad_accs = BySide(*(made.pop(0) if side and side.needs_grad else None for side in plan.problem.sides))
+    elif made:
+        (work.cosines,) = made
+    gradients = steps.backward(plan, work, trained, upstream, spread, nvtx_range)
     return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
 

@@ -15,6 +15,7 @@ class Common(TypedDict, total=False):
     reduction: Literal["mean", "sum", "none"]
     backend: Literal["auto", "triton", "torch", "reference"]
     precision: Literal["auto", "fast", "exact"]
+    workspace: int | None
     gather_distributed: bool
     process_group: Any
     even_batches: bool
@@ -24,6 +25,7 @@ DEFAULTS: dict[str, Any] = {
     "reduction": "mean",
     "backend": "auto",
     "precision": "auto",
+    "workspace": None,
     "gather_distributed": False,
     "process_group": None,
     "even_batches": False,
@@ -43,6 +45,7 @@ def complete(common: Mapping[str, Any]) -> dict[str, Any]:
     checks.choice("reduction", options["reduction"], ("mean", "sum", "none"))
     checks.choice("backend", options["backend"], ("auto", "triton", "torch", "reference"))
     checks.choice("precision", options["precision"], ("auto", "fast", "exact"))
+    options["workspace"] = checks.byte_count("workspace", options["workspace"])
     checks.flag("gather_distributed", options["gather_distributed"])
     checks.flag("even_batches", options["even_batches"])
     if options["process_group"] is not None and not options["gather_distributed"]:

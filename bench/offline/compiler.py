@@ -16,7 +16,7 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,6 +110,12 @@ class Code:
         )
 
 
+def multiplied_depth(arguments: Mapping[str, Any]) -> int:
+    """Over both encoders, and with an exact product counted once."""
+    pairs = arguments["VARIANT"].pairs
+    return (0 if pairs.reads_kept else arguments["width"]) + (arguments["guide_width"] if pairs.guide_depth else 0)
+
+
 class Launch(NamedTuple):
     """A launch that did not run. Its kernel is compiled when something first asks for `code.report`."""
 
@@ -122,6 +128,11 @@ class Launch(NamedTuple):
     @property
     def is_sweep(self) -> bool:
         return "BLOCK_M" in self.arguments
+
+    @property
+    def depth(self) -> int:
+        """The dimensions that a sweep multiplies for each pair. It is 0 for one that only reads kept cosines."""
+        return multiplied_depth(self.arguments)
 
 
 def cached_text(digest: str, name: str, make: Callable[[], str]) -> str:

@@ -12,21 +12,24 @@ class Instruction(NamedTuple):
     opcode: str
     target: int | None  # position that a branch jumps to
     conditional: bool
+    modifiers: tuple[str, ...]
+    operands: tuple[str, ...]
 
 
 def parse(listing: str) -> list[Instruction]:
     labels: dict[str, int] = {}
-    found: list[tuple[str, str, str]] = []
+    found: list[tuple[str, str, str, str]] = []
     for label, guard, opcode, suffix, operands in _LINE.findall(listing):
         if label:
             labels[label] = len(found)
         else:
-            found.append((guard, opcode, suffix + operands))
+            found.append((guard, opcode, suffix, operands))
     code = []
-    for guard, opcode, operands in found:
+    for guard, opcode, suffix, operands in found:
         label = re.search(r"\.L_\w+", operands) if opcode == "BRA" else None
-        conditional = bool(guard or re.search(r"\bU?P\d|\.DIV", operands))
-        code.append(Instruction(opcode, labels[label[0]] if label else None, conditional))
+        conditional = bool(guard or re.search(r"\bU?P\d|\.DIV", suffix + operands))
+        modifiers, parts = tuple(suffix.split(".")[1:]), tuple(operands.replace(" ", "").split(","))
+        code.append(Instruction(opcode, labels[label[0]] if label else None, conditional, modifiers, parts))
     return code
 
 
@@ -38,7 +41,7 @@ def _trip(code: list[Instruction], first: int, last: int) -> Counter[str]:
     """One pass from `first` to `last` that does all the tensor work and otherwise as little as it can."""
     cost, step = {last + 1: (0, 0)}, {}
     for at in range(last, first - 1, -1):
-        opcode, target, conditional = code[at]
+        opcode, target, conditional, *_ = code[at]
         ways = [at + 1]
         if target is not None and at < target <= last:
             ways = [target, at + 1] if conditional else [target]
@@ -63,7 +66,7 @@ def per_tile(listing: str, inner_trips: int = 1) -> Counter[str]:
     if code[end].conditional:  # a loop may end with "exit if done, else jump back"
         end = next(at for at in range(end, len(code)) if code[at].target is not None and not code[at].conditional)
     spans: dict[int, int] = {}
-    for at, (_, target, conditional) in enumerate(code):
+    for at, (_, target, conditional, *_) in enumerate(code):
         # After the last EXIT come stubs that retry a barrier and jump back. They are not loops.
         if target is not None and target < at and (conditional or at <= end):
             spans[target] = at

@@ -29,6 +29,11 @@ class Operators(TorchDispatchMode):
         super().__init__()
         self.names: list[str] = []
 
+    @property
+    def working(self) -> list[str]:
+        """Those that would launch something on a GPU."""
+        return [name for name in self.names if name not in _FREE]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         if name == "lift_fresh" or not func.is_view:  # the former is a copy from the host
@@ -78,4 +83,4 @@ def launches(step: Step, kernels: list[str]) -> list[str]:
     kernels.clear()
     with Operators() as operators:
         step()
-    return [*kernels, *(name for name in operators.names if name not in _FREE)]
+    return [*kernels, *operators.working]

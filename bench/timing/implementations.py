@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bench import retrieval
 from bench.cases import CASES, PLAIN, Case
-from bench.timing import gist, papers
+from bench.timing import papers
 from wcl_fast import baselines
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
 
-TIMED = CASES | {gist.GIST.name: gist.GIST}
+TIMED = CASES | {retrieval.GIST.name: retrieval.GIST}
 OURS = ("triton", "torch", "reference")
 # Name: the module to import, the cases that it computes, and whether it needs a GPU.
 PEERS = {
@@ -49,7 +50,7 @@ def build(name: str, case: Case) -> Loss:
         return functools.partial(case, backend=name)
     if name in PEERS:
         return _peer(name, case)
-    formulas = papers if name == "masked_select" else gist if case is gist.GIST else baselines
+    formulas = papers if name == "masked_select" else retrieval if case is retrieval.GIST else baselines
     formula = functools.partial(getattr(formulas, case.function), **case.options)  # an input replaces an option
     if name == "compiled":
         torch.compiler.reset()  # or many shapes would pass the recompile limit, and quietly run eagerly

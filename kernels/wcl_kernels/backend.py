@@ -3,7 +3,8 @@
 `tiled.plan` implements it in PyTorch, and `gpu.plan` in Triton.
 
 Across ranks, each works out its own anchors and the gradients of its own rows. The backward pass gathers a few
-numbers per anchor, from which a rank rebuilds what every other rank's loss owes to its rows. No gradient is sent.
+numbers per anchor, from which a rank rebuilds what every other rank's loss owes to its rows. With one rectangle, it
+gets that as a sum of the ranks' grad_accs instead.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,7 +21,29 @@ from wcl_kernels.weight_stats import store_weight_stats
 
 NO_GRAD_ACCS = BySide(None, None, None)
 Ranges = Callable[[str], AbstractContextManager[Any]]  # names a stretch of work for a profiler
-Gather = Callable[[Tensor], Tensor]  # from this rank's anchors to those of all ranks
+
+
+class Shards(Protocol):
+    """The ranks among which the rows of an input are divided."""
+
+    def repeated(self, times: int) -> "Shards": ...
+
+    def gather(self, local: Tensor) -> Tensor:
+        """From this rank's rows to those of all ranks."""
+
+    def exchange(self, whole: Tensor) -> Tensor:
+        """From this rank's entries for all rows, to all ranks' entries for this rank's rows: [ranks, rows, ...]."""
+
+    def sum_scattered(self, whole: Tensor, factor: Tensor) -> Tensor:
+        """This rank's rows of the sum of every rank's `whole` times its `factor`."""
+
+
+class Ranks(Protocol):
+    @property
+    def samples(self) -> Shards | None: ...
+
+    @property
+    def negatives(self) -> Shards | None: ...
 
 
 class Operands(NamedTuple):
@@ -41,6 +64,7 @@ class Work:
     stats: Tensor
     scalars: Tensor  # in the back end's own layout
     grad_accs: BySide = NO_GRAD_ACCS  # Σ_j dlogit_ij · operand_j for each side's own rows, as [slots, rows, width]
+    cosines: Tensor | None = None  # those that the forward pass keeps for the backward one
 
 
 class Losses(NamedTuple):
@@ -49,10 +73,13 @@ class Losses(NamedTuple):
 
 
 class Group(Protocol):
-    """Anchors whose losses are worked out together. The GPU takes all at once, and PyTorch a strip at a time."""
+    """Anchors whose losses are worked out together: all of them, or one band."""
 
     def forward(self, sweep_pass: Pass) -> None:
         """Sum a pass's terms for each anchor."""
+
+    def merge_columns(self, ranks: Shards) -> None:
+        """In a problem that `shares_columns`, bring the ranks' sums for each column together at its home."""
 
     def epilogue(self) -> Losses:
         """Take the loss's last step, and store its derivatives in the stats."""
@@ -81,8 +108,14 @@ class Plan(Protocol):
     def backward(self, work: Work) -> None:
         """Make the grad_accs of a problem that is not `early`."""
 
+    def grad_acc_unit(self, work: Work) -> Tensor:
+        """What takes a candidate's grad_acc to units that are the same on every rank, for an upstream gradient of 1."""
+
     def finish(self, work: Work, trained: PerInput, upstream: Tensor) -> PerInput:
-        """From the grad_accs to the gradients of `trained`, times the one number `upstream`."""
+        """From the grad_accs to the gradients of `trained`, times the one number `upstream`.
+
+        With one rectangle, the candidates' grad_accs hold their home rows, with every rank's upstream gradient in them.
+        """
 
 
 class Backend(Protocol):
@@ -94,12 +127,15 @@ class Backend(Protocol):
 
     def is_early(self, request: Request, shapes: Shapes, regime: Regime) -> bool: ...
 
+    def new_cosines(self, request: Request, shapes: Shapes, regime: Regime) -> Tensor | None:
+        """An empty `Work.cosines`."""
+
     def padded_width(self, width: int) -> int: ...
 
     def scalars_size(self, request: Request) -> int: ...
 
 
-def forward(plan: Plan, inputs: Inputs, numbers: Numbers, named: Ranges) -> tuple[Tensor, Work]:
+def forward(plan: Plan, inputs: Inputs, numbers: Numbers, ranks: Ranks, named: Ranges) -> tuple[Tensor, Work]:
     loss, losses = plan.problem.loss, []
     with plan.running():
         with named("prepare"):
@@ -110,6 +146,8 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, named: Ranges) -> tupl
             for sweep_pass in loss.passes:
                 with named(f"forward {sweep_pass.name}"):
                     group.forward(sweep_pass)
+            if plan.problem.shares_columns and ranks.samples:
+                group.merge_columns(ranks.samples)
             with named("rows"):
                 losses.append(group.epilogue())
             if plan.problem.early:
@@ -118,30 +156,43 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, named: Ranges) -> tupl
         return plan.reduce(work, losses), work
 
 
-def backward(
-    plan: Plan, work: Work, trained: PerInput, upstream: Tensor, gather: Gather | None, named: Ranges
-) -> PerInput:
+def backward(plan: Plan, work: Work, trained: PerInput, upstream: Tensor, ranks: Ranks, named: Ranges) -> PerInput:
     problem = plan.problem
     with plan.running():
         if problem.request.reduction == "none":
-            work.stats, upstream = _times_upstream(problem, work.stats, upstream, gather)
+            work.stats, upstream = _times_upstream(problem, work.stats, upstream, ranks)
         if not problem.early:
             with named(f"backward {problem.loss.sums.name}"):
                 plan.backward(work)
+        if problem.request.one_rectangle:
+            work.grad_accs = _sent_home(problem, work.grad_accs, plan.grad_acc_unit(work) * upstream, ranks)
         with named("finish"):
             return plan.finish(work, trained, upstream)
 
 
-def _times_upstream(problem: Problem, stats: Tensor, upstream: Tensor, gather: Gather | None) -> tuple[Tensor, Tensor]:
-    """The stats of all ranks' anchors with their upstream gradients multiplied in, and the factor left over."""
-    stats, first_row = stats.clone(), problem.stats_rows.derivatives
+def _times_upstream(problem: Problem, stats: Tensor, upstream: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """The stats of all anchors that this rank meets with their upstream gradients multiplied in, and what is left."""
+    dtype, first_row = stats.dtype, problem.stats_rows.derivatives
+    stats = stats.to(torch.float64 if problem.stretched else dtype, copy=True)
     by_side = upstream.reshape(len(problem.anchor_sides), problem.layout.views, problem.shapes.samples.size)
     for side, by_view in zip(problem.anchor_sides, by_side, strict=True):
-        own = stats[:, side.own.start : side.own.stop]
-        own[first_row:] *= by_view.T.flatten()
-        if gather is not None:
-            stats[:, side.whole.start : side.whole.stop] = gather(own.T).T
+        home = stats[:, side.home.start : side.home.stop]
+        home[first_row:] *= by_view.T.flatten()
+        if ranks.samples and not (problem.request.one_rectangle and side is problem.sides.first):
+            stats[:, side.whole.start : side.whole.stop] = ranks.samples.repeated(problem.layout.views).gather(home.T).T
     ceilings = Derivatives(*stats[first_row : problem.stats_rows.slopes]).ceiling
     factor = torch.linalg.vector_norm(ceilings, torch.inf).clamp_min_(LEAST_CEILING).div_(DLOGIT_RANGE)
     stats[first_row:] /= factor
-    return stats, factor
+    return stats.to(dtype), factor.to(dtype)
+
+
+def _sent_home(problem: Problem, grad_accs: BySide, factor: Tensor, ranks: Ranks) -> BySide:
+    """The ranks add their parts in float32: a sum in 16 bits leaves errors of 2% in the gradients."""
+
+    def summed(name: str, shards: Shards | None) -> Tensor | None:
+        if (slots := getattr(grad_accs, name)) is None:
+            return None
+        whole = (slots[0] if len(slots) == 1 else slots.sum(0))[: len(getattr(problem.sides, name).whole)]
+        return (shards.sum_scattered(whole, factor) if shards else whole * factor)[None]
+
+    return BySide(grad_accs.first, summed("second", ranks.samples), summed("negatives", ranks.negatives))

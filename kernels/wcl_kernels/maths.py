@@ -22,6 +22,9 @@ LOG2E = 1 / LN2
 NO_MAX = -1e30  # the largest logit of an empty sum; finite, so that differences of maxima are never NaN
 DLOGIT_RANGE = 2.0**14  # the largest dlogit once scaled, so that two of them add up in a float16
 LEAST_CEILING = 1e-30
+# Up to these values of 1/t, a sum of exponentials fits in float32 with no maximum subtracted.
+SQUARES_BOUNDED_TO = 1 / 0.035  # also a sum of their squares
+SUMS_BOUNDED_TO = 1 / 0.015
 
 
 class Nothing(NamedTuple):
@@ -133,6 +136,7 @@ class PairLoss:
     by_id: bool = False  # pairs with one id stay in the sums, as `Pair.alike`
     fixed_slopes: Record = None  # the slopes, if they are known before the sums: one sweep can then do it all
     steepness: Callable[[Record], Value] = lambda options: 1.0  # the highest power of `Pair.e` in the last pass
+    bounded_to: float = SQUARES_BOUNDED_TO  # the largest steepness / t at which it needs no maxima
 
     def __post_init__(self) -> None:
         unknown = set(self.slopes._fields) - set(returned_type(self.sums.terms)._fields)

@@ -2,7 +2,11 @@
 
 All embeddings become rows of one matrix of *operands*, in up to three *sides*: the first input (with the second
 alternating in it, for two views), the second input, and the extra negatives. A matrix of *stats* has a column for
-each of those rows. Across ranks the matrices hold the whole batch, and a rank works out only its *own* rows.
+each of those rows.
+
+Across ranks there are two ways. In one, the matrices hold the whole batch, and a rank sweeps its *own* rows of each
+side against all others. In the other, it has *one rectangle*: its own anchors, which are all that its first side holds,
+against all candidates. It then works out a part of every candidate's gradient, and sends that to the row's *home*.
 """
 
 from typing import Any, NamedTuple
@@ -11,13 +15,11 @@ import torch
 from torch import Tensor
 
 from wcl_kernels.expression import Step, ties_of
-from wcl_kernels.maths import LOSSES, Pass, Record, RowMax, Value
+from wcl_kernels.maths import LOSSES, SQUARES_BOUNDED_TO, Pass, Record, RowMax, Value
 
 Scalar = float | Tensor
 
-# With 1/t between these limits, exponentials, their squares and their sums all fit in float32,
-# and operands scaled by √(log₂e / t) stay clear of float16's subnormals.
-BOUNDED_SCALES = (0.1, 1 / 0.035)
+LEAST_BOUNDED_SCALE = 0.1  # from here, operands scaled by √(log₂e / t) stay clear of float16's subnormals
 STEEP_FROM = 5.0
 
 
@@ -61,6 +63,8 @@ class Request(NamedTuple):
     inverted: bool  # `Numbers.scale` is a temperature: the scale is its inverse
     steps: tuple[Step, ...]  # of the weight function, if there is one
     wanted: PerInput  # which gradients
+    workspace: int | None  # the most bytes of kept cosines; None for the default
+    one_rectangle: bool  # it spans ranks, and the first input holds only this rank's rows
 
     @property
     def allows_early(self) -> bool:
@@ -120,10 +124,14 @@ class Shapes(NamedTuple):
     samples: Share
     negatives: Share | None
     pooled: bool  # every rank's anchors meet the same extra negatives, and owe them a gradient
-    sharded: bool
+    ranks: int
     width: int
     guide_width: int  # 0 without a guide
     values: int  # for each anchor
+
+    @property
+    def sharded(self) -> bool:
+        return self.ranks > 1
 
     @property
     def float_dtype(self) -> torch.dtype:
@@ -135,20 +143,23 @@ class Regime(NamedTuple):
     """What a plan knows of the numbers."""
 
     bounded: bool  # the logits are small enough to exponentiate without subtracting a maximum
-    steep: bool  # the scale is large, or unknown to the host
+    steep: bool  # the logits are large, or unknown to the host
+    stretched: bool  # it is bounded, but the slopes take up nearly all of float32's range
     dtypes: tuple[Any, ...]  # of the scale, the bias and the options; None for one that is no tensor
 
 
 def regime_of(request: Request, shapes: Shapes, numbers: Numbers) -> Regime:
-    scale, loss, (low, high) = numbers.scale, LOSSES[request.loss], BOUNDED_SCALES
+    scale, loss = numbers.scale, LOSSES[request.loss]
     dtypes = tuple([getattr(x, "dtype", None) for x in (scale, numbers.bias, *numbers.options)])
     if isinstance(scale, Tensor):
-        return Regime(False, True, dtypes)
+        return Regime(False, True, False, dtypes)
     scale, steepness = 1 / scale if request.inverted and scale else scale, loss.steepness(numbers.options)
     # Weights and rows that are not normalised widen the range of the sums, so those track their maxima.
     plain = loss.exponential and request.normalize and not request.steps and shapes.dtypes.weights is None
-    bounded = plain and not isinstance(steepness, Tensor) and low <= scale and scale * steepness <= high
-    return Regime(bounded, scale > STEEP_FROM, dtypes)
+    highest = SQUARES_BOUNDED_TO if shapes.device.type == "mps" else loss.bounded_to  # stretched slopes need float64
+    bounded = plain and not isinstance(steepness, Tensor) and LEAST_BOUNDED_SCALE <= scale <= highest / steepness
+    steep = scale > STEEP_FROM or not request.normalize
+    return Regime(bounded, steep, bounded and scale > SQUARES_BOUNDED_TO, dtypes)
 
 
 class RowInfo(NamedTuple):
@@ -169,6 +180,13 @@ class Fingerprints(NamedTuple):
     guide_positive: Value
 
 
+class Lengths(NamedTuple):
+    """Of an operand that is not normalised. A pair's kept cosine counts in steps of the product of its two rows'."""
+
+    step: Value
+    inverse: Value
+
+
 class Derivatives(NamedTuple):
     """The stats that the last step leaves besides the slopes. Like them, they scale with the upstream gradient."""
 
@@ -181,6 +199,7 @@ class Derivatives(NamedTuple):
 class StatsRows(NamedTuple):
     """The row at which each record starts in the matrix of stats, after `RowInfo` at row 0."""
 
+    lengths: int
     fingerprints: int
     values: int
     row_max: int
@@ -191,13 +210,15 @@ class StatsRows(NamedTuple):
 
 
 def stats_rows(request: Request, shapes: Shapes) -> StatsRows:
-    loss, fingerprints = LOSSES[request.loss], len(RowInfo._fields)
+    loss, lengths = LOSSES[request.loss], len(RowInfo._fields)
+    fingerprints = lengths + (0 if request.normalize else len(Lengths._fields))
     values = fingerprints + (len(Fingerprints._fields) if any(ties_of(request.steps)) else 0)
     row_max = values + shapes.values
     norms = row_max + len(RowMax._fields)
     derivatives = norms + len(loss.norms_type._fields)
     slopes = derivatives + len(Derivatives._fields)
-    return StatsRows(fingerprints, values, row_max, norms, derivatives, slopes, slopes + len(loss.slopes._fields))
+    end = slopes + len(loss.slopes._fields)
+    return StatsRows(lengths, fingerprints, values, row_max, norms, derivatives, slopes, end)
 
 
 class BySide(NamedTuple):
@@ -224,14 +245,22 @@ def padded(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
-def side_sizes(layout: Layout, batch: int, negatives: int | None) -> BySide:
-    return BySide(layout.views * batch, batch if layout.has_second_side else None, negatives)
+def side_sizes(request: Request, shapes: Shapes) -> BySide:
+    """How many rows of the operands each side has, before padding."""
+    layout, samples = request.layout, shapes.samples
+    return BySide(
+        first=samples.size if request.one_rectangle else layout.views * samples.total,
+        second=samples.total if layout.has_second_side else None,
+        negatives=None if shapes.negatives is None else shapes.negatives.total,
+    )
 
 
 class Side(NamedTuple):
     name: str
     whole: range  # rows of the operands
-    own: range
+    own: range  # those that this rank sweeps, and has a grad_acc for
+    home: range  # those that come from this rank's inputs
+    first_sample: int  # the place of its first row in the batch of all ranks
     anchors: bool  # its rows have losses
     needs_grad: bool
 
@@ -245,6 +274,7 @@ class Sweep(NamedTuple):
     matched: bool  # row n and column n are one sample, and that pair is left out
     ids: bool  # both sides have ids
     mutual: bool  # it covers all rows of both sides, so it can serve the columns too
+    kept: bool = False  # its cosines are stored in the forward pass, and loaded in the backward one
 
     @property
     def symmetric(self) -> bool:
@@ -257,6 +287,7 @@ class Problem:
 
     def __init__(self, request: Request, shapes: Shapes, regime: Regime, padding: int, early: bool) -> None:
         self.request, self.shapes, self.layout, self.bounded = request, shapes, request.layout, regime.bounded
+        self.stretched = regime.stretched
         self.early = early  # the forward pass makes the grad_accs too
         self.loss = LOSSES[request.loss]
         if "divide_views" in self.loss.reads and self.layout.views != 2:
@@ -272,11 +303,12 @@ class Problem:
         self.height = 0  # of the operands
 
         def add_side(name: str, share: Share, step: int, anchors: bool, needs_grad: bool) -> Side:
-            start, own = self.height, self.height + step * share.start
-            self.height += padded(step * share.total, padding)
-            return Side(
-                name, range(start, start + step * share.total), range(own, own + step * share.size), anchors, needs_grad
-            )
+            whole = range(self.height, self.height + getattr(side_sizes(request, shapes), name))
+            self.height += padded(len(whole), padding)
+            if request.one_rectangle and name == "first":
+                return Side(name, whole, whole, whole, share.start, anchors, needs_grad)
+            home = whole[step * share.start : step * (share.start + share.size)]
+            return Side(name, whole, whole if request.one_rectangle else home, home, 0, anchors, needs_grad)
 
         layout, needs_grad = self.layout, sides_needing_grad(self.layout, request.wanted, shapes.negatives is not None)
         first, second, negatives = add_side("first", shapes.samples, layout.views, True, needs_grad.first), None, None
@@ -287,7 +319,12 @@ class Problem:
         self.sides = BySide(first, second, negatives)
         self.anchor_sides = [side for side in self.sides if side and side.anchors]
 
-        mutual = not shapes.sharded
+        # Of the samples of all ranks, those that the first side holds.
+        self.first_samples = slice(first.first_sample, first.first_sample + len(first.whole) // layout.views)
+        # The columns are anchors too, and each rank has summed only a part of their pairs.
+        self.shares_columns = request.one_rectangle and layout.directions == 2
+
+        self.mutual = mutual = request.one_rectangle or not shapes.sharded
         self.sweeps: list[Sweep] = []  # of the first side, one for each block of candidates
         if layout.in_batch:
             partner = second or first

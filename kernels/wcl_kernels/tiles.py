@@ -38,8 +38,9 @@ class Tuning:
     band: int | None = None  # row blocks per launch of a two-way sweep; None for one per multiprocessor
     row_elements: int = 2048  # of each input, in a block of the kernels that hold whole rows
     splits: int = 32  # most programs that share a row block's columns
-    chain: int = 2**16  # most columns in one on-chip sum: tensor cores truncate, so a longer one drifts
-    strip: tuple[int, int] = (8192, 2048)  # side of a stored block of dlogits: fast, exact
+    chain: int = 2**16  # most terms in one sum on tensor cores: they truncate, so a longer one drifts
+    exact_chain: int = 2**11  # the same for the leading part of an exact product
+    strip: tuple[int, int] = (8192, 4096)  # rows of a stored block of dlogits: fast, exact. The first is also its width
     tiles: Mapping[str, TileConfig] = field(default_factory=dict)  # by key, or "*" for every launch, ahead of the table
 
 
@@ -74,25 +75,27 @@ def keys(
     encoders: int,
     ruled: bool = False,
     laden: bool = False,
+    kept: bool = False,
 ) -> list[str]:
     """Table keys for a launch, most specific first. `direction` is "forward", "two-way" or "backward".
 
     A `ruled` launch, with a mask, ids or weights, needs more registers, and so has tiles of its own. A `laden` one
-    needs more again, because it also loads the stats of a weight function.
+    needs more again, because it also loads the stats of a weight function. So does one whose cosines are `kept`.
     """
     size = "128" if width <= 128 else "256" if width <= 256 and not exact else "wide"
     general = f"{direction} {'exact' if exact else 'fast'} {size} {('one', 'two')[encoders - 1]}"
     general += " ruled" if ruled else ""
     regime = "bounded" if bounded else "shifted"
     specific = f"{general} {term} {regime}"
-    finest = [f"{specific} laden"] if laden else [f"{specific} narrow"] if width <= NARROW_WIDTH else []
+    last = "laden" if laden else "kept" if kept else "narrow" if width <= NARROW_WIDTH else ""
+    finest = [f"{specific} {last}"] if last else []
     return [*finest, specific, f"{general} {term}", f"{general} {regime}", general]
 
 
 def _can_match(key: str) -> bool:
     passes = [loss.passes[-1:] if key.startswith("backward") else loss.passes for loss in LOSSES.values()]
     names = "|".join(each.name for some in passes for each in some)
-    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) (narrow|laden))"
+    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) (narrow|laden|kept))"
     return re.fullmatch(r"\S+ \S+ \S+ \S+" + endings, key) is not None
 
 

@@ -47,7 +47,8 @@ def _store_fingerprints(problem: Problem, embeddings: BySide, own: Tensor, of_po
         positives = torch.stack([positives, fingerprints(embeddings.first.to(dtype))], 1).flatten()
     ordered = positives.sort().values
     places = torch.searchsorted(ordered, positives)
-    _columns(of_positive, sides.first).copy_(places)
+    start = sides.first.first_sample
+    _columns(of_positive, sides.first).copy_(places[start : start + len(sides.first.whole)])
     if problem.layout.views == 2:
         _columns(own, sides.first).copy_(places.view(-1, 2).flip(1).flatten())  # a row is its partner's positive
     else:

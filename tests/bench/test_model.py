@@ -4,7 +4,6 @@ import pytest
 
 from bench import estimate as command
 from bench import tune
-from bench.offline.compiler import Launch
 from bench.offline.model import sass, trace
 from bench.offline.model.chip import H100
 from bench.offline.model.launch import Kernel, cost, estimate
@@ -62,7 +61,7 @@ def test_a_trace_skips_masks_and_follows_loops_side_by_side():
 @pytest.mark.parametrize(("triangle", "tiles"), [(False, 4 * 8), (True, 8 + 6 + 4 + 2)])
 def test_the_programs_trips_cover_the_sweep(triangle, tiles):
     given = {"BLOCK_M": 128, "BLOCK_N": 64, "first_row": 0, "first_column": 0, "end_column": 500, "TRIANGLE": triangle}
-    assert sum(trips_of(Launch("sweep", None, (4, 3, 2), given, 0))) == 2 * tiles
+    assert sum(trips_of(given, (4, 3, 2))) == 2 * tiles
 
 
 def test_the_model_is_within_a_quarter_of_published_timings():

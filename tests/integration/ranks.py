@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 import json
 import sys
 import traceback
@@ -17,6 +18,7 @@ import wcl_fast
 from bench import parity
 from bench.cases import CASES, FORMS, PLAIN
 from bench.offline.host import Operators
+from bench.work import work_of
 from tests.losses.test_logsumexp import draw, rows
 from tests.support import DEVICE, assert_near, gradients, make, run
 from wcl_fast.selfcheck import accuracy
@@ -88,6 +90,38 @@ def many_tiles(name, width):
         per_anchor(CASES[name], "triton", (135, 131) if WORLD == 2 else (3, 133, 130), width, "fast")
 
 
+def one_rectangle(name, backend, width, sizes=SIZES, precision="exact", workspace=None):
+    """The ranks' sums have different upstream gradients, and one rank's is 0."""
+    case, upstream = CASES[name], torch.tensor([0.0, 3.0, 1e-3], device=DEVICE)[:WORLD]
+    inputs = make(case, sum(sizes), width)
+    whole, mine = parity.copies(inputs, torch.float64), parity.copies(own(inputs, sizes))
+    t, true_t = (torch.tensor(0.3, dtype=x[case.inputs[0]].dtype, requires_grad=True) for x in (mine, whole))
+    by_anchor = case(whole, true_t, backend="reference", reduction="none").view(-1, sum(sizes))
+    expected = torch.stack([WORLD * each.sum() for each in by_anchor.split(sizes, 1)])
+    expected.backward(upstream.double())
+    with tiles.tuned(fast_from=(0, 0)):
+        options = {"backend": backend, "precision": precision, "workspace": workspace}
+        loss = case(mine, t, reduction="sum", gather_distributed=True, **options)
+    found, again = (
+        torch.autograd.grad(loss, [t, *(mine[name] for name in case.trained)], upstream[RANK], retain_graph=True)
+        for _ in range(2)
+    )
+    assert all(map(torch.equal, found, again))
+    by_t = found[0].to(DEVICE)
+    dist.all_reduce(by_t)
+    wanted = own({name: whole[name].grad for name in case.trained}, sizes).values()
+    limit = parity.tolerance(precision, 0.3).gradient
+    assert_near([loss, by_t.cpu(), *found[1:]], [expected[RANK], true_t.grad, *wanted], limit)
+
+
+def three_products_of_its_own_rectangle(name, backend):
+    sizes = (768, 512)
+    mine = own(make(CASES[name], sum(sizes), 320), sizes)
+    options = {"backend": backend, "precision": "fast", "gather_distributed": True}
+    work = work_of(lambda: CASES[name](mine, **options).backward())
+    assert work.multiplications == 3 * sizes[RANK] * sum(sizes) * 320
+
+
 def same_error_everywhere():
     x, last = torch.ones(3, 4, device=DEVICE), RANK == WORLD - 1
     for z1, z2, error, message in [
@@ -122,9 +156,9 @@ def ranks_that_disagree():
             wcl_fast.nt_xent_loss(x, x, gather_distributed=True, **(keywords if last else {}))
 
 
-def even_batches_in_one_graph(name, backend):
+def even_batches_in_one_graph(name, backend, width=8):
     case, sizes = CASES[name], (4,) * WORLD
-    mine = parity.copies(own(make(case, sum(sizes), 8), sizes))
+    mine = parity.copies(own(make(case, sum(sizes), width), sizes))
     expected = run(case, mine, backend=backend, gather_distributed=True)
 
     def loss(x):
@@ -257,6 +291,8 @@ def scenarios():
     for name, backend in (("wcl-weighted", "triton"), ("bias", "triton"), ("clip", "torch"), ("supcon", "torch")):
         if WORLD == 2 or name == "clip":
             yield "even", even_batches_in_one_graph, (name, backend)
+    for name in ("info-nce", "clip") if WORLD == 2 else ():
+        yield "even", even_batches_in_one_graph, (name, "triton", 264)
     for backend in ("torch", "triton", "reference"):
         yield "queue", under_ddp, (CASES["info-nce-queue"], backend, True, "mean", True)
         yield "queue", log_q_and_ragged_negatives, (backend,)
@@ -267,6 +303,20 @@ def scenarios():
         yield "frozen", per_anchor, (CASES["clip"], backend, SIZES, 8, "exact", "image")
     for arguments in (("wcl", 64), ("supcon", 300)) if WORLD == 2 else (("clip", 300), ("nt-xent", 64)):
         yield "tiles", many_tiles, arguments
+    for name in ("info-nce-queue", "info-nce-masked", "info-nce-dot", "clip-masked", "clip-same-id", "siglip"):
+        yield "rectangle", one_rectangle, (name, "torch", 264)
+        yield "rectangle", one_rectangle, (name, "triton", 264, SIZES, "fast")
+    for name in ("info-nce-guided", "info-nce-moco", "clip-dot", "siglip-same-id"):
+        yield "rectangle", per_anchor, (CASES[name], "triton", SIZES, 136 if WORLD == 2 else 264)
+    if WORLD == 2:
+        for name in ("info-nce", "clip"):  # in two bands, and with a part kept
+            yield (
+                "rectangle",
+                functools.partial(one_rectangle, workspace=2**18),
+                (name, "triton", 264, (7, 270), "fast"),
+            )
+        for name, backend in itertools.product(("info-nce", "clip", "siglip"), ("torch", "triton")):
+            yield "rectangle", three_products_of_its_own_rectangle, (name, backend)
     for arguments in (("info-nce-queue", False), ("info-nce-queue", True), ("info-nce-own", False)):
         yield "queue", ids_and_weights_beside_negatives, arguments
     yield "queue", queues_of_each_ranks_own, ()

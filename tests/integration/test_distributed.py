@@ -33,7 +33,7 @@ def outcomes(request, tmp_path_factory):
     return [json.loads(run.result().splitlines()[-1]) for run in runs]
 
 
-@pytest.mark.parametrize("scenario", [*CASES, "even", "queue", "frozen", "tiles", "errors", "groups"])
+@pytest.mark.parametrize("scenario", [*CASES, "even", "queue", "frozen", "tiles", "rectangle", "errors", "groups"])
 def test_across_ranks(outcomes, scenario):
     failures = [failure for rank in outcomes for failure in rank[scenario]]
     assert not failures, "\n".join(failures)

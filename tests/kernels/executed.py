@@ -14,7 +14,8 @@ from bench import parity
 from bench.cases import CASES, FORMS, PLAIN, RANK, SUMS
 from tests.losses import test_logsumexp, test_ties
 from tests.ptx_runner import running
-from tests.support import assert_near
+from tests.support import assert_near, outputs
+from tests.support.text import text_pairs
 from wcl_fast.selfcheck.calls import LossCall
 from wcl_kernels import tiles
 from wcl_train.__main__ import main as wcl
@@ -29,25 +30,17 @@ def executing(arch=90, **tuning):
     assert log.launches
 
 
-def outputs(case, inputs, t, **options):
-    """The mean loss, the gradients of the embeddings as one vector, and those of the learnt scalars."""
-    learnt = [x for x in (t, *inputs.values()) if torch.is_tensor(x) and x.requires_grad and x.dim() == 0]
-    loss = case(inputs, t, **options)
-    gradients = torch.autograd.grad(3 * loss, [*(inputs[name] for name in case.trained), *learnt])
-    embeddings = torch.cat([gradient.flatten() for gradient in gradients[: len(case.trained)]])
-    return [loss.detach(), embeddings, *gradients[len(case.trained) :]]
-
-
-def check(name, anchors, width, arch=90, t=0.2, precision="fast", **tuning):
+def check(name, anchors, width, arch=90, t=0.2, precision="fast", workspace=None, **tuning):
     """Returns the names of the kernels that ran."""
     case = CASES[name]
     batch = anchors // 2 if case.inputs[0] in ("z1", "b1") else anchors // 3 if name == "supcon-views" else anchors
-    inputs = case.make(batch, width) | case.learnt_scalars()
+    learnt = {name: x for name, x in case.learnt_scalars().items() if not (torch.is_tensor(t) and name == case.scale)}
+    inputs = case.make(batch, width) | learnt
     with executing(arch, **tuning) as log:
         if case.jumps:
             parity.check(case, inputs, t, "triton", precision)
         else:
-            found = outputs(case, inputs, t, backend="triton", precision=precision)
+            found = outputs(case, inputs, t, backend="triton", precision=precision, workspace=workspace)
             expected = outputs(case, parity.copies(inputs, torch.float64), t, backend="reference")
             limits = parity.tolerance(precision, torch.as_tensor(t).item())
             assert_near(found[:1], expected[:1], limits.loss)
@@ -112,7 +105,52 @@ def test_tuned_triangles_with_more_trips_than_stages(name):
 
 
 def test_tuned_wide_rows_with_more_trips_than_stages():
-    check("clip", 260, 320)
+    check("clip", 260, 320, workspace=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "learnt"),
+    [("info-nce", "fast", False), ("info-nce-dot", "fast", True), ("clip", "fast", True), ("info-nce", "exact", False)],
+)
+def test_kept_cosines_in_two_bands_or_in_part(name, precision, learnt):
+    t, workspace = torch.tensor(0.2, requires_grad=True) if learnt else 0.02, 2**18 * (2 if precision == "exact" else 1)
+    kernels = check(name, 260, 320, t=t, precision=precision, workspace=workspace)
+    assert sum(kernel.endswith("_kept") for kernel in kernels) == (2 if name == "clip" else 4)
+
+
+def test_kept_cosines_of_a_band_that_raises_the_limit():
+    case = CASES["info-nce"]
+    inputs = case.make(260, 320)
+    inputs["key"].detach()[:256] = inputs["query"][:256]
+    with executing():
+        found = outputs(case, inputs, 0.1, backend="triton", precision="fast", workspace=2**18)
+    assert_near(found, outputs(case, parity.copies(inputs, torch.float64), 0.1, backend="reference"), 1e-3)
+
+
+def test_kept_cosines_train_a_layer_as_the_torch_back_end_does():
+    rows, steps = (520, 5) if os.environ.get("WCL_TEST_TEXT_MODEL") else (100, 2)
+    query, key = text_pairs(rows)
+
+    def train(backend):
+        weight, history = torch.eye(query.shape[1], requires_grad=True), []
+        for _ in range(steps):
+            options = {"backend": backend, "precision": "fast", "workspace": 2 * 256 * 768}
+            loss = wcl_fast.info_nce_loss(query @ weight, key @ weight, temperature=0.05, **options)
+            (gradient,) = torch.autograd.grad(loss, weight)
+            weight.detach().sub_(gradient)
+            history.append((loss.detach(), gradient))
+        return history
+
+    with executing() as log:
+        found = train("triton")
+    assert {launch.kernel for launch in log.launches if "ward_" in launch.kernel} == {
+        f"wcl_{direction}_exp_bounded_fast_kept" for direction in ("forward", "backward")
+    }
+    for (loss, gradient), (true_loss, true_gradient) in zip(found, train("torch"), strict=True):
+        print(f"{loss:.6f} for {true_loss:.6f}, gradient off by {parity.relative(gradient, true_gradient):.1e}")
+        assert_near([loss], [true_loss], 1e-4)
+        assert_near([gradient], [true_gradient], 1e-3)
+    assert found[-1][0] < found[0][0]
 
 
 def test_paths_of_wide_rows():

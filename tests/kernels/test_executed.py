@@ -10,7 +10,9 @@ def passes(file, selection="", first_on_path=()):
     python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", file, "-k", selection, first_on_path=first_on_path)
 
 
-@pytest.mark.parametrize("group", ["test_losses", "test_forms", "test_sums", "test_wcl", "test_paths", "test_tuned"])
+@pytest.mark.parametrize(
+    "group", ["test_losses", "test_forms", "test_sums", "test_wcl", "test_paths", "test_tuned", "test_kept"]
+)
 def test_compiled_kernels_against_float64(group):
     passes("tests/kernels/executed.py", group)
 

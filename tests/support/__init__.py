@@ -45,6 +45,15 @@ def run(case, inputs, t=None, **options):
     return loss.detach(), gradients(case, inputs, loss)
 
 
+def outputs(case, inputs, t, **options):
+    """The mean loss, the gradients of the embeddings as one vector, and those of the learnt scalars."""
+    learnt = [x for x in (t, *inputs.values()) if torch.is_tensor(x) and x.requires_grad and x.dim() == 0]
+    trained = [inputs[name] for name in case.trained if inputs[name].requires_grad]
+    loss = case(inputs, t, **options)
+    found = torch.autograd.grad(3 * loss, [*trained, *learnt])
+    return [loss.detach(), torch.cat([x.flatten() for x in found[: len(trained)]]), *found[len(trained) :]]
+
+
 def assert_near(found, expected, tolerance=2e-5):
     """Each tensor is within `tolerance` of its counterpart, relative to that one's norm."""
     for a, b in zip(found, expected, strict=True):

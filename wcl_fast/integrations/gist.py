@@ -3,6 +3,7 @@
 It is InfoNCE without the negatives that a guide model finds more similar than the positive.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,41 +65,34 @@ def gist_loss(columns: Sequence[Tensor], guides: Sequence[Tensor], gist: Gist) -
     keywords: dict[str, Any] = {"temperature": temperature, "pair_weight": gist.keeps, **rows.sum_keywords(call)}
 
     if gist.contrast_anchors and call.samples is not None:  # the original gathers every column but the anchors
-        log_sums = [
-            _kept_sums(anchors, positives, negatives, keywords),
-            _kept_sums(anchors, positives, [anchors], keywords | {"gather_distributed": False}, partners_count=False),
+        parts = [
+            _guided_losses(anchors, positives, negatives, keywords),
+            _guided_losses(anchors, positives, [anchors], keywords | {"gather_distributed": False, "in_batch": False}),
         ]
     else:
         others = [*negatives, anchors] if gist.contrast_anchors else negatives
-        log_sums = [_kept_sums(anchors, positives, others, keywords)]
+        parts = [_guided_losses(anchors, positives, others, keywords)]
     if gist.contrast_positives:
-        log_sums.append(_kept_sums(positives, anchors, [positives], keywords, partners_count=False))
-
-    logits = rows.paired_similarities(anchors.embeddings, positives.embeddings) / temperature
-    return call.reduce(rows.with_more_negatives(torch.zeros_like(logits), logits, log_sums)[None])
+        parts.append(_guided_losses(positives, anchors, [positives], keywords | {"in_batch": False}))
+    return call.reduce(functools.reduce(_with_both_negatives, parts)[None])
 
 
 def _with_negatives_joined(columns: Sequence[Tensor]) -> list[Tensor]:
     return list(columns) if len(columns) <= 3 else [*columns[:2], torch.cat(list(columns[2:]))]
 
 
-def _kept_sums(
-    own: _Column, partners: _Column, others: Sequence[_Column], keywords: dict[str, Any], partners_count: bool = True
-) -> Tensor:
-    """For each `own` row, the log-sum over the rows of other samples that the guide keeps.
-
-    A row's similarity to its partner sets its threshold. So the partners are candidates even where they do not count,
-    because only then does a copy of the partner tie with it exactly, as it does in the original.
-    """
-    candidates = _Column(*map(torch.cat, zip(partners, *others, strict=True)))
-    places, batch = torch.arange(candidates.ids.shape[0], device=own.ids.device), own.ids.shape[0]
-    return wcl_fast.logsumexp(
-        own.embeddings,
-        candidates.embeddings,
-        anchor_ids=own.ids,
-        candidate_ids=candidates.ids,
-        candidate_weight=None if partners_count else (places >= batch).float(),
-        positive=places[:batch],
-        guide=(own.guide, candidates.guide),
-        **keywords,
+def _guided_losses(own: _Column, partners: _Column, others: Sequence[_Column], keywords: dict[str, Any]) -> Tensor:
+    """Each `own` row's InfoNCE, over the rows of other samples that the guide keeps. Its partner sets the threshold."""
+    negatives, guide, ids = None, [own.guide, partners.guide], own.ids
+    if others:
+        joined = others[0] if len(others) == 1 else _Column(*map(torch.cat, zip(*others, strict=True)))
+        negatives, guide, ids = joined.embeddings, [*guide, joined.guide], torch.cat([ids, joined.ids])
+    return wcl_fast.info_nce_loss(
+        own.embeddings, partners.embeddings, negatives, ids=ids, guide=guide, reduction="none", **keywords
     )
+
+
+def _with_both_negatives(one: Tensor, other: Tensor) -> Tensor:
+    """From log(1 + G/p) and log(1 + H/p) to log(1 + (G + H)/p). It neither overflows nor rounds a tiny loss away."""
+    high, low = torch.maximum(one, other), torch.minimum(one, other)
+    return high + torch.log1p(-torch.exp(low - high) * torch.expm1(-low))

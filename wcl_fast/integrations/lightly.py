@@ -56,7 +56,7 @@ class DCLLoss(nn.Module):
         gather_distributed: Draw the negatives from every rank.
 
     Attributes:
-        backend, precision: As the keywords listed in `wcl_fast`. Assign to them for anything but "auto".
+        backend, precision, workspace: As the keywords listed in `wcl_fast`. Assign to them to change them.
 
     Example:
         >>> from wcl_fast.integrations.lightly import DCLLoss
@@ -66,6 +66,7 @@ class DCLLoss(nn.Module):
 
     backend = "auto"
     precision = "auto"
+    workspace: int | None = None
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class DCLLoss(nn.Module):
 
     def forward(self, out0: Tensor, out1: Tensor) -> Tensor:
         """The mean loss of two [B, D] views."""
-        common = {"backend": self.backend, "precision": self.precision, "gather_distributed": self.gather_distributed}
+        common = {name: getattr(self, name) for name in ("backend", "precision", "workspace", "gather_distributed")}
         call = checked_call("DCLLoss", VIEWS, Inputs(out0, out1), {"temperature": self.temperature}, common)
         out0, out1, temperature = call.widened(out0), call.widened(out1), call.number(call.options["temperature"])
         both, ids = torch.cat([out0, out1]), rows.sample_ids(call).repeat(2)

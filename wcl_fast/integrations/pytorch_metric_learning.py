@@ -1,7 +1,7 @@
 """pytorch-metric-learning's `NTXentLoss`, `SupConLoss` and `CrossBatchMemory`, without a matrix of pairs.
 
 Each is a subclass of the original and has its signature, so its reducers, regularisers and wrappers apply. The losses
-have two more attributes, `backend` and `precision`, which are the keywords listed in `wcl_fast`.
+have the attributes `backend`, `precision` and `workspace`, which are the keywords listed in `wcl_fast`.
 """
 
 from typing import Any, NamedTuple
@@ -52,6 +52,7 @@ class NTXentLoss(original.NTXentLoss):
 
     backend = "auto"
     precision = "auto"
+    workspace: int | None = None
 
     def __init__(self, temperature: float = 0.07, **kwargs: Any) -> None:
         super().__init__(temperature, **kwargs)
@@ -82,6 +83,7 @@ class SupConLoss(original.SupConLoss):
 
     backend = "auto"
     precision = "auto"
+    workspace: int | None = None
 
     def __init__(self, temperature: float = 0.1, **kwargs: Any) -> None:
         super().__init__(temperature, **kwargs)
@@ -186,7 +188,7 @@ def _has_no_loss(pairs: LabelPairs) -> bool:
 
 
 def _logits(loss: Any, embeddings: Tensor, ref_emb: Tensor) -> Logits:
-    common: Common = {"backend": loss.backend, "precision": loss.precision}
+    common: Common = {"backend": loss.backend, "precision": loss.precision, "workspace": loss.workspace}
     logits = Logits.of(embeddings, ref_emb, loss.temperature, bool(loss.distance.normalize_embeddings), common)
     loss.distance.set_default_stats(embeddings, ref_emb, logits.anchors, logits.references)  # if it collects any
     return logits

@@ -12,10 +12,13 @@ from wcl_fast import checks
 from wcl_fast.arguments import checked_call, refuse
 from wcl_fast.call import Call
 from wcl_fast.integrations import rows
+from wcl_fast.losses.softmax import nt_xent_loss
 from wcl_fast.losses.towers import RETRIEVAL, clip_loss, info_nce_loss
 from wcl_fast.options import Common
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs, Scalar
+
+SHARES_FROM = 1024  # rows; with fewer, the launches that it takes to share a product cost more than the product
 
 
 class Hardness(NamedTuple):
@@ -53,6 +56,8 @@ def ranking_loss(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
         loss = _from_each_query(columns, ranking)
     elif ranking.both_directions and not hard:
         return clip_loss(query, positive, scale, normalize=ranking.normalize, **ranking.common)
+    elif ranking.both_directions and (ranking.common.get("gather_distributed") or len(query) >= SHARES_FROM):
+        return _both_directions_sharing_a_product(columns, ranking)
     else:
         loss = info_nce(query, positive, torch.cat(hard) if hard else None)
     return (loss + info_nce(positive, query)) / 2 if ranking.both_directions else loss
@@ -62,6 +67,26 @@ def _weighs_hardness(columns: Sequence[Tensor], ranking: Ranking) -> bool:
     return ranking.hardness.others > 0 or (ranking.hardness.own > 0 and len(columns) > 2)
 
 
+def _checked_call(columns: Sequence[Tensor], ranking: Ranking) -> Call:
+    inputs = Inputs(columns[0], columns[1], torch.cat(list(columns[2:])) if len(columns) > 2 else None)
+    options = {"logit_scale": ranking.scale}
+    return checked_call("MultipleNegativesRankingLoss", RETRIEVAL, inputs, options, ranking.common, pool_negatives=True)
+
+
+def _both_directions_sharing_a_product(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
+    """CLIP's loss between the queries and their positives, with the hard negatives added for the queries."""
+    call = _checked_call(columns, ranking)
+    query, positive, hard = map(call.widened, call.inputs.main())
+    scale, keywords = (
+        call.number(call.options["logit_scale"]),
+        {"normalize": ranking.normalize, **rows.sum_keywords(call)},
+    )
+    of_queries, of_positives = clip_loss(query, positive, scale, reduction="none", **keywords).view(2, query.shape[0])
+    logits = scale * rows.paired_similarities(query, positive, ranking.normalize)
+    log_sums = wcl_fast.logsumexp(query, hard, temperature=1 / scale, **keywords)
+    return call.reduce(torch.stack([rows.with_more_negatives(of_queries, logits, [log_sums]), of_positives]))
+
+
 def _from_each_query(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
     """The mean loss where one fused call is not enough, and each query's loss is put together here."""
     weighted, shapes = _weighs_hardness(columns, ranking), [tuple(column.shape) for column in columns]
@@ -69,13 +94,13 @@ def _from_each_query(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
         option = "a hardness_mode" if weighted else "the direction 'doc_to_doc'"
         error = ValueError(f"with {option}, all columns must have one shape (batch, width), got {shapes}")
         refuse(error, columns[0], ranking.common)
-    inputs = Inputs(columns[0], columns[1], torch.cat(list(columns[2:])) if len(columns) > 2 else None)
-    options = {"logit_scale": ranking.scale}
-    call = checked_call("MultipleNegativesRankingLoss", RETRIEVAL, inputs, options, ranking.common, pool_negatives=True)
+    call = _checked_call(columns, ranking)
     query, positive, *hard = columns = [call.widened(column) for column in columns]
     scale = call.number(call.options["logit_scale"])
     keywords: dict[str, Any] = {"temperature": 1 / scale, "normalize": ranking.normalize, **rows.sum_keywords(call)}
 
+    if all(ranking.joint) and ranking.normalize and not weighted:
+        return call.reduce(_all_directions(columns, scale, call)[None])
     if weighted:
         losses = _with_hardness(columns, ranking._replace(scale=scale), call)
     else:
@@ -87,6 +112,20 @@ def _from_each_query(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
             log_sums.append(logits)  # the positive pair counts a second time, from the document's side
         losses = rows.with_more_negatives(losses, logits, log_sums)
     return call.reduce(losses[None])
+
+
+def _all_directions(columns: Sequence[Tensor], scale: Scalar, call: Call) -> Tensor:
+    """GTE's [B] losses. Its four directions are the quarters of NT-Xent's matrix, which is symmetric."""
+    (query, positive, *hard), keywords = columns, {"temperature": 1 / scale, **rows.sum_keywords(call)}
+    losses = torch.logaddexp(*nt_xent_loss(query, positive, reduction="none", **keywords).view(2, query.shape[0]))
+    if not hard:
+        return losses
+    ids, negatives = rows.sample_ids(call), torch.cat(hard)
+    log_sums = [
+        wcl_fast.logsumexp(query, negatives, **keywords),
+        wcl_fast.logsumexp(positive, negatives, anchor_ids=ids, candidate_ids=ids.repeat(len(hard)), **keywords),
+    ]
+    return rows.with_more_negatives(losses, scale * rows.paired_similarities(query, positive), log_sums)
 
 
 def _joint_sums(columns: Sequence[Tensor], joint: Joint, ids: Tensor, keywords: dict[str, Any]) -> list[Tensor]:
@@ -119,7 +158,8 @@ def _with_hardness(columns: Sequence[Tensor], ranking: Ranking, call: Call) -> T
         in_batch=False,
         normalize=False,
         ids=rows.sample_ids(call).repeat(1 + len(documents)),
-        **ranking.common | {"reduction": "none"},
+        reduction="none",
+        **rows.sum_keywords(call),
     )
     # That has the right value, but sends a gradient through the added part of each logit. Take it out of all the
     # logits, and give the positive's back: d loss / d positive = exp(−loss) − 1.

@@ -12,11 +12,13 @@ from wcl_kernels.lengths import unit_rows
 
 
 def sum_keywords(call: Call) -> dict[str, Any]:
-    """For `logsumexp` on a call's widened rows, whose dtype no longer shows that they came in half precision.
+    """For further calls on a call's widened rows, whose dtype no longer shows that they came in half precision.
 
     Rows are widened first so that the parts of their gradient, which nearly cancel, are added before any rounding.
     """
-    return {"backend": call.backend, "precision": call.kind.precision, "gather_distributed": call.samples is not None}
+    kind = call.kind
+    keywords = {"backend": kind.backend, "precision": kind.precision, "workspace": kind.workspace}
+    return keywords | {"gather_distributed": call.samples is not None}
 
 
 def sample_ids(call: Call) -> Tensor:

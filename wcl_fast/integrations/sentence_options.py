@@ -58,7 +58,8 @@ def gist_of(loss: Any) -> Gist:
 def _common(loss: Any) -> Common:
     fast = loss.precision == "auto" and _runs_under_autocast(getattr(loss, "model", None))
     precision: Any = "fast" if fast else loss.precision
-    return {"backend": loss.backend, "precision": precision, "gather_distributed": bool(loss.gather_across_devices)}
+    gathers = bool(loss.gather_across_devices)
+    return {"backend": loss.backend, "precision": precision, "workspace": loss.workspace, "gather_distributed": gathers}
 
 
 def _runs_under_autocast(model: Any) -> bool:

@@ -1,7 +1,7 @@
 """sentence-transformers' ranking and GIST losses, in memory linear in the batch size.
 
 Each is a subclass of the original and has its signature. The checks of its arguments, its attributes and its entry in
-the model card are the original's. Two more attributes, `backend` and `precision`, are the keywords listed in
+the model card are the original's. The attributes `backend`, `precision` and `workspace` are the keywords listed in
 `wcl_fast`. Under the trainer's `bf16=True` or `fp16=True`, a precision of "auto" means "fast".
 """
 
@@ -62,6 +62,7 @@ class MultipleNegativesRankingLoss(original.MultipleNegativesRankingLoss):
 
     backend = "auto"
     precision = "auto"
+    workspace: int | None = None
 
     def __init__(
         self,
@@ -114,6 +115,7 @@ class CachedMultipleNegativesRankingLoss(original.CachedMultipleNegativesRanking
 
     backend = "auto"
     precision = "auto"
+    workspace: int | None = None
 
     def __init__(
         self,
@@ -174,6 +176,7 @@ class GISTEmbedLoss(original.GISTEmbedLoss):
 
     backend = "auto"
     precision = "auto"
+    workspace: int | None = None
 
     def __init__(
         self,
@@ -220,6 +223,7 @@ class CachedGISTEmbedLoss(original.CachedGISTEmbedLoss):
 
     backend = "auto"
     precision = "auto"
+    workspace: int | None = None
 
     def __init__(
         self,

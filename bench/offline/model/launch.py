@@ -2,13 +2,14 @@
 
 import functools
 import heapq
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from bench.offline.model import sass
 from bench.offline.model.chip import H100, Chip
 from bench.offline.model.sm import program_clocks
-from bench.offline.model.trace import unrolled
+from bench.offline.model.trace import one_pass, unrolled
 
 _SHORT, _LONG = 4, 12  # trips of the outer loop that are simulated; other lengths lie on the line through these
 
@@ -46,6 +47,14 @@ def cost(kernel: Kernel, resident: int, chip: Chip = H100) -> Cost:
     few, many = (sum(each.tensor_clocks for each in trace) * kernel.warps / 4 for trace in traces)
     more = lengths[1] - lengths[0]
     return Cost(short - (long - short) / more * lengths[0], (long - short) / more, (many - few) / more)
+
+
+@functools.cache
+def without_products(kernel: Kernel, programs: int, chip: Chip = H100) -> float:
+    """Milliseconds for programs that each take one tile and multiply nothing, if memory does not hold them up."""
+    resident = chip.resident(kernel.warps, kernel.registers, kernel.shared_bytes)
+    clocks = program_clocks(one_pass(sass.parse(kernel.listing)), kernel.warps, resident, chip)
+    return math.ceil(programs / (resident * chip.multiprocessors)) * clocks / chip.ghz(0) / 1e6 + chip.launch_us / 1e3
 
 
 def estimate(kernel: Kernel, trips: Sequence[int], chip: Chip = H100) -> Estimate:

@@ -1,13 +1,15 @@
 """The estimate for all the work of a training step.
 
-A sweep is simulated. Other launches and PyTorch's operators cost their bytes. A cuBLAS product costs its operations or
-the reading of its float16 dlogits, whichever takes longer.
+A sweep is simulated, and takes at least as long as the tiles that it loads from memory or stores there. Other launches
+and PyTorch's operators cost their bytes. A cuBLAS product costs its operations or the reading of its float16 dlogits,
+whichever takes longer.
 """
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -18,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench.offline.compiler import Code, Launch, compiling
 from bench.offline.model import sass, trace
 from bench.offline.model.chip import H100, SCHEDULERS
-from bench.offline.model.launch import Kernel, estimate
+from bench.offline.model.launch import Kernel, estimate, without_products
 from wcl_kernels.gpu.host import products
 from wcl_kernels.gpu.host.launch import ceil_div
 
@@ -26,9 +28,9 @@ ARCH = 90
 Parts = dict[str, float]  # milliseconds, by the name of a kernel
 
 
-def trips_of(launch: Launch) -> list[int]:
-    """How many tiles each program of a sweep visits, in the order of the grid."""
-    given, (blocks, splits, encoders) = launch.arguments, launch.grid
+def trips_of(given: Mapping[str, Any], grid: Sequence[int]) -> list[int]:
+    """How many tiles each program of a sweep with these arguments visits, in the order of the grid."""
+    blocks, splits, encoders = grid
     columns, end = given["BLOCK_N"], given["end_column"]
     found = []
     for split in range(splits):
@@ -55,13 +57,25 @@ def _moving_ms(size: int) -> float:
     return H100.small_launch_us / 1e3 + 1e3 * size / H100.memory_bytes
 
 
+def _tile_bytes(launch: Launch) -> int:
+    """Of the kept cosines and the dlogits that a sweep moves to and from memory."""
+    given, variant = launch.arguments, launch.arguments["VARIANT"]
+    stores_dlogits = given["block_stride"] > 0 or variant.pairs.reads_kept
+    pairs = launch.grid[0] * given["BLOCK_M"] * (given["end_column"] - given["first_column"])
+    return pairs * ((given["window"] is not None) + stores_dlogits) * (4 if variant.pairs.exact else 2)
+
+
 def launch_ms(launch: Launch) -> float:
     if not launch.is_sweep:
         return _moving_ms(launch.tensor_bytes)
-    given = launch.arguments
-    pairs = given["VARIANT"].pairs
-    width = (given["width"] + (given["guide_width"] if pairs.guide_depth else 0)) * (3 if pairs.exact else 1)
-    return _sweep_ms(_kernel(launch.code, 2 * given["BLOCK_M"] * given["BLOCK_N"] * width), tuple(trips_of(launch)))
+    given, code = launch.arguments, launch.code
+    if launch.depth:
+        flops = 2 * given["BLOCK_M"] * given["BLOCK_N"] * launch.depth * (3 if given["VARIANT"].pairs.exact else 1)
+        working = _sweep_ms(_kernel(code, flops), tuple(trips_of(given, launch.grid)))
+    else:
+        kernel = Kernel(code.listing, code.options.num_warps, code.report.registers, code.report.shared_bytes)
+        working = without_products(kernel, math.prod(launch.grid))
+    return max(working, _moving_ms(_tile_bytes(launch)))
 
 
 @functools.cache

@@ -39,6 +39,11 @@ def _straight(code: Sequence[Instruction], first: int, end: int) -> list[Instruc
     return path
 
 
+def one_pass(code: Sequence[Instruction]) -> list[Instruction]:
+    """Through a kernel in which no loop repeats."""
+    return _straight(code, 0, len(code))
+
+
 def _requests(path: Sequence[Instruction]) -> int:
     return sum(each.unit in (Unit.COPY_COMMIT, Unit.TMA_EXPECT) for each in path)
 

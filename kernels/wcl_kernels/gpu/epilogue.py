@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from wcl_kernels import maths
-from wcl_kernels.gpu.device import records
+from wcl_kernels.gpu.device import limits, records
 from wcl_kernels.gpu.device.accumulator import ROWS, Slots, merged, slot_pointers
 from wcl_kernels.gpu.device.normalize import is_finite
 from wcl_kernels.gpu.device.pairs import weighted_sum
@@ -51,7 +51,10 @@ def _divide_derivatives(stats: tl.tensor, stride: int, end: int, factor: tl.tens
 
 @triton.jit(
     repr=kernel_name,
-    do_not_specialize=["row_start", "row_count", "views", "slots", "row_slots", "stair", "second_slots", "candidates"],
+    do_not_specialize=[
+        *("side_stride", "row_start", "row_count", "views"),
+        *("slots", "row_slots", "stair", "second_slots", "candidates", "band"),
+    ],
 )
 def _epilogue(
     accumulators: tl.tensor,
@@ -59,6 +62,7 @@ def _epilogue(
     scalars: tl.tensor,
     partials: tl.tensor,
     out: tl.tensor,
+    band_limits: tl.tensor,
     stats_stride: int,
     side_stride: int,
     row_start: int,
@@ -70,12 +74,16 @@ def _epilogue(
     stair: int,
     second_slots: int,
     candidates: int,
+    band: tl.tensor,
+    first_row: tl.tensor,
     VARIANT: tl.constexpr,
 ) -> None:
-    """The grid's second axis is the direction."""
+    """The grid's second axis is the direction. With `band_limits`, it takes one band and reduces all so far."""
     ACC: tl.constexpr = VARIANT.acc
     direction = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if band_limits is not None:
+        rows += first_row
     inside = rows < row_count
     place = stats + direction * side_stride + row_start + tl.minimum(rows, row_count - 1)
     own_accumulators = slot_pointers(accumulators, direction * slots, slot_height, 0, 0, ACC)
@@ -117,23 +125,36 @@ def _epilogue(
     else:
         blocks = tl.num_programs(0) * tl.num_programs(1)
         block = direction * tl.num_programs(0) + tl.program_id(0)
+        earlier = None  # blocks, in other launches
+        if band_limits is not None:
+            blocks, earlier = tl.cdiv(row_count, ROWS), first_row // ROWS
+            block += earlier
         losses, counts, ceilings = partials, partials + blocks, partials + 2 * blocks
         tl.store(losses + block, tl.sum(loss))
         tl.store(counts + block, tl.sum(tl.where(live, outcome.counted, 0.0)))
         tl.store(ceilings + block, tl.max(ceiling))
         if records.is_last_block(scalars + records.TICKET):
-            divisor = tl.maximum(records.over_blocks(counts, False), 1.0) if VARIANT.reduction == "mean" else 1.0
-            tl.store(out, tl.div_rn(records.over_blocks(losses, False), divisor))
+            divisor = 1.0
+            if VARIANT.reduction == "mean":
+                divisor = tl.maximum(records.over_blocks(counts, False, earlier), 1.0)
+            tl.store(out, tl.div_rn(records.over_blocks(losses, False, earlier), divisor))
             if VARIANT.differentiates:
-                largest = 1.0 if VARIANT.early else tl.maximum(records.over_blocks(ceilings, True), LEAST_CEILING)
+                largest = 1.0
+                if not VARIANT.stored_dlogits:
+                    largest = tl.maximum(records.over_blocks(ceilings, True, earlier), LEAST_CEILING)
+                first, end = stats, (tl.num_programs(1) - 1) * side_stride + row_count
+                if band_limits is not None:
+                    before, largest = limits.raise_to(band_limits, band, largest)
+                    if before != largest:
+                        _divide_derivatives(stats, stats_stride, first_row, largest / before, VARIANT)
+                    first, end = stats + first_row, tl.minimum(tl.num_programs(0) * ROWS, row_count - first_row)
                 factor = largest / DLOGIT_RANGE
                 tl.store(scalars + records.FACTOR, tl.div_rn(factor, divisor))
-                _divide_derivatives(
-                    stats, stats_stride, (tl.num_programs(1) - 1) * side_stride + row_count, factor, VARIANT
-                )
+                _divide_derivatives(first, stats_stride, end, factor, VARIANT)
 
 
-def plan_epilogue(tiling: Tiling, slots: Slots, second_slots: int) -> Launch:
+def plan_epilogue(tiling: Tiling, slots: Slots, second_slots: int, band: int, anchors: range) -> Launch:
+    """`anchors` count from the first side's first own row."""
     loss, rows, own = tiling.loss, tiling.stats_rows, tiling.sides.first.own
     variant = Variant(
         name=f"wcl_rows_{loss.name}",
@@ -147,19 +168,21 @@ def plan_epilogue(tiling: Tiling, slots: Slots, second_slots: int) -> Launch:
         end_row=rows.end,
         reduction=tiling.request.reduction,
         differentiates=any(tiling.request.wanted),
-        early=tiling.early,  # the grad_accs exist already, with the slopes times DLOGIT_RANGE
+        stored_dlogits=tiling.stores_dlogits,  # the grad_accs exist already, with the slopes times DLOGIT_RANGE
     )
     return Launch(
         _epilogue,
-        (ceil_div(len(own), ROWS.value), tiling.layout.directions),
+        (ceil_div(len(anchors), ROWS.value), tiling.layout.directions),
         stats_stride=tiling.height,
-        side_stride=tiling.anchor_sides[-1].whole.start,
+        side_stride=tiling.anchor_sides[-1].home.start - own.start,
         row_start=own.start,
         row_count=len(own),
         views=tiling.layout.views,
         **slots.arguments(),
         second_slots=second_slots,
         candidates=tiling.candidates,
+        band=band if tiling.banded else None,
+        first_row=anchors.start if tiling.banded else None,
         VARIANT=variant,
         **ROW_KERNEL,
     )

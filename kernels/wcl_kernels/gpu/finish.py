@@ -80,6 +80,10 @@ def wcl_finish(
     common = load_scalars(scalars)
     factor = tl.load(upstream) * tl.load(scalars + FACTOR)
     by_scale, by_bias = 0.0, 0.0
+    from_candidates, from_anchors = common.other_factor, common.first_factor  # a grad_acc's units
+    if VARIANT.one_rectangle:  # the candidates' grad_accs have their factors already
+        own_factor, factor = factor, 1.0
+        from_candidates, from_anchors = from_candidates * own_factor, 1.0
 
     if block < sample_blocks:
         rows = block * VARIANT.rows + tl.arange(0, VARIANT.rows)
@@ -93,6 +97,9 @@ def wcl_finish(
             more = Derivatives(*load_fields(derivatives + second_start, stats_stride, len(Derivatives._fields)))
             by_positive, of_scale = found.by_positive + more.by_positive, found.by_scale + more.by_scale
             found = Derivatives(found.ceiling, by_positive, of_scale, found.by_bias + more.by_bias)
+        if VARIANT.one_rectangle:
+            by_positive, of_scale = found.by_positive * own_factor, found.by_scale * own_factor
+            found = Derivatives(found.ceiling, by_positive, of_scale, found.by_bias * own_factor)
 
         first = directions(load_rows(trained.first, rows, live, width, BLOCK_D), VARIANT.normalize)
         second = first
@@ -102,12 +109,12 @@ def wcl_finish(
         second_total = first.unit * found.by_positive[:, None]
         if grad_accs.first is not None:
             shape = (first_slots, acc_height, padded_width)
-            first_total += _summed(grad_accs.first, shape, places, live, width, BLOCK_D) * common.other_factor
+            first_total += _summed(grad_accs.first, shape, places, live, width, BLOCK_D) * from_candidates
             if VARIANT.views == 2:
-                second_total += _summed(grad_accs.first, shape, places + 1, live, width, BLOCK_D) * common.first_factor
+                second_total += _summed(grad_accs.first, shape, places + 1, live, width, BLOCK_D) * from_anchors
         if grad_accs.second is not None:
             shape = (second_slots, acc_height, padded_width)
-            second_total += _summed(grad_accs.second, shape, places, live, width, BLOCK_D) * common.first_factor
+            second_total += _summed(grad_accs.second, shape, places, live, width, BLOCK_D) * from_anchors
         _store_gradient(gradients.first, rows, inside, width, first_total, first, factor * common.scale, VARIANT)
         _store_gradient(gradients.second, rows, inside, width, second_total, second, factor * common.scale, VARIANT)
 
@@ -126,7 +133,7 @@ def wcl_finish(
         present = extra < negative_count
         negative = directions(load_rows(trained.negatives, extra, present, width, BLOCK_D), VARIANT.normalize)
         negatives_shape = (negative_slots, negative_acc_height, padded_width)
-        total = _summed(grad_accs.negatives, negatives_shape, extra, present, width, BLOCK_D) * common.first_factor
+        total = _summed(grad_accs.negatives, negatives_shape, extra, present, width, BLOCK_D) * from_anchors
         _store_gradient(gradients.negatives, extra, present, width, total, negative, factor * common.scale, VARIANT)
 
     if partials is not None:
@@ -145,13 +152,16 @@ def plan_finish(tiling: Tiling, grad_acc_shapes: BySide) -> Launch:
     shapes, layout, sides = tiling.shapes, tiling.layout, tiling.sides
     block_d = block_width(shapes.width)
     rows = rows_per_block(block_d)
-    negatives = len(sides.negatives.own) if tiling.request.wanted.negatives else 0
+    negatives = len(sides.negatives.home) if tiling.request.wanted.negatives else 0
     sample_blocks = ceil_div(shapes.samples.size, rows)
     slots = BySide(*(shape[0] if shape else 0 for shape in grad_acc_shapes))
+    if tiling.request.one_rectangle:  # the slots were added up on their way home
+        slots = slots._replace(second=1, negatives=1)
     variant = Variant(
         views=layout.views,
         symmetric=layout.symmetric,
         second_anchors=2 in (layout.views, layout.directions),  # the second input's rows have losses
+        one_rectangle=tiling.request.one_rectangle,
         normalize=tiling.request.normalize,
         inverted=tiling.request.inverted,
         derivatives_row=tiling.stats_rows.derivatives,
@@ -163,14 +173,14 @@ def plan_finish(tiling: Tiling, grad_acc_shapes: BySide) -> Launch:
         (max(1, sample_blocks + ceil_div(negatives, rows)),),  # a rank with no rows still writes its scale's gradient
         stats_stride=tiling.height,
         first_start=sides.first.own.start,
-        second_start=sides.second.own.start if sides.second else sides.first.own.start + 1,
+        second_start=sides.second.home.start if sides.second else sides.first.own.start + 1,
         count=shapes.samples.size,
         negative_count=negatives,
         sample_blocks=sample_blocks,
         first_slots=slots.first,
         second_slots=slots.second,
         negative_slots=slots.negatives,
-        acc_height=tiling.slot_height,
+        acc_height=tiles.padded_rows(len(sides.first.own)),
         negative_acc_height=tiles.padded_rows(negatives),
         width=shapes.width,
         padded_width=tiling.width,

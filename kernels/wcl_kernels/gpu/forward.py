@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from wcl_kernels import maths
-from wcl_kernels.gpu.device import accumulator, blocks, pairs, turned
+from wcl_kernels.gpu.device import accumulator, blocks, kept, pairs, turned
 from wcl_kernels.gpu.device.accumulator import Accumulator, Slots, slot_pointers
 from wcl_kernels.gpu.device.pairs import Constants, Dots, Source, Stats
 from wcl_kernels.gpu.device.records import as_mask, expanded
@@ -91,6 +91,7 @@ def _forward(
     earlier: tl.tensor,
     accumulators: tl.tensor,
     block: tl.tensor,
+    cosines: tl.tensor,
     stats_stride: int,
     row_start: int,
     row_count: int,
@@ -109,12 +110,13 @@ def _forward(
     first_column_slot: int,
     earlier_slots: int,
     block_stride: int,
+    window: tl.tuple,
     VARIANT: tl.constexpr,
     TRIANGLE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`earlier` holds the first pass's accumulators, and `block` takes the dlogits. Either may be None."""
+    """`earlier` holds the first pass's accumulators, and `block` and `cosines` take tiles. Any may be None."""
     PAIRS: tl.constexpr = VARIANT.pairs
     ACC: tl.constexpr = VARIANT.acc
     # What stays on chip: the rows, their stats and their running sums.
@@ -138,6 +140,8 @@ def _forward(
         row_max, norms = RowMax(*expanded(row_max, 1)), PAIRS.norms(*expanded(norms, 1))
         row_stats = Stats(row_stats.info, row_max, norms, row_stats.fingerprints, row_stats.anchor_values)
 
+    if cosines is not None:
+        lengths = kept.row_lengths(stats, own, stats_stride, constants.scalars, PAIRS)
     fixed_slopes = ()
     for n in tl.static_range(len(VARIANT.fixed_slopes)):
         fixed_slopes = fixed_slopes + (tl.full((), VARIANT.fixed_slopes[n], tl.float32) * DLOGIT_RANGE,)
@@ -150,10 +154,14 @@ def _forward(
     # For each tile: multiply, leave out the diagonal and the padding, and add the loss's terms.
     start, stop = blocks.column_range(top if TRIANGLE else first_column, end_column, BLOCK_N)
     for tile_left in tl.range(start, stop, BLOCK_N, num_stages=VARIANT.stages):
-        tile, _ = pairs.multiply(row_block, source, tile_left, BLOCK_N, PAIRS)
+        tile, _ = pairs.multiply(row_block, source, tile_left, None, BLOCK_N, PAIRS)
         for n in tl.static_range(SLICES):
             left = tile_left + n * SLICE if n > 0 else tile_left
             dots = pairs.slice_of(tile, n, row_block, source, left, PAIRS)
+            if cosines is not None:
+                place = cosines + kept.corner_of(window, top, left)
+                columns = stats + tl.multiple_of(column_start + left, SLICE)
+                dots = kept.keep(dots, place, window, lengths, columns, stats_stride, PAIRS)
             if blocks.needs_mask(top, left, extent, BLOCK_M, SLICE):
                 dots = pairs.leave_out(dots, blocks.inside_extent(top, left, extent, BLOCK_M, SLICE), PAIRS)
             first = stats + column_start + tl.multiple_of(left, SLICE)
@@ -199,13 +207,14 @@ def launch(
         column_warps=min(tile.warps, tile.columns // turned.WARP_COLUMNS.value),  # that share a turned tile's columns
         stages=None if tile.depth else tile.stages,  # if set, the loop prefetches the columns' stats too
         norms=norms_variant(tiling) if placing.get("earlier_slots") else None,  # if it merges the first pass's sums
-        fixed_slopes=tuple(tiling.loss.fixed_slopes) if tiling.early else (),  # if it stores the dlogits too
-        sloped_terms=sloped_terms(tiling) if tiling.early else (),
+        fixed_slopes=tuple(tiling.loss.fixed_slopes) if tiling.stores_dlogits else (),  # if it stores the dlogits too
+        sloped_terms=sloped_terms(tiling) if tiling.stores_dlogits else (),
     )
     fixed = tiling.sweep_arguments(sweep, tile) | {"VARIANT": variant, "TRIANGLE": tiling.triangle}
     fixed |= dict.fromkeys(("first_row", "first_column", "first_slot", "first_column_slot", "earlier_slots"), 0)
     fixed |= {"end_column": len(sweep.column_range), "slot_height": tiling.slot_height, "block_stride": 0}
-    if tiling.early and choices.slices > 1 and tile.warps == 8 and not (choices.ruled or choices.same_id):
+    fixed["window"] = tiling.kept_window(sweep, placing["first_row"] if tiling.banded else 0)
+    if tiling.stores_dlogits and choices.slices > 1 and tile.warps == 8 and not (choices.ruled or choices.same_id):
         fixed["maxnreg"] = 128  # so that two programs fit on a multiprocessor
     keys = tiling.tile_keys(direction, sweep_pass, sweep)
     return Launch(_forward, (*grid, 1 + per_encoder), keys, **fixed | placing)

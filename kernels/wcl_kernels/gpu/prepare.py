@@ -4,22 +4,27 @@ Operands are float16, padded with zeros in both dimensions so that no load in a 
 its rounding error as a second float16 half to its right. The positive's cosine never passes through them.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from wcl_kernels import maths, tiles
 from wcl_kernels.gpu.device.blocks import split_halves
+from wcl_kernels.gpu.device.kept import lengths_of
 from wcl_kernels.gpu.device.normalize import directions, is_finite, load_rows
 from wcl_kernels.gpu.device.records import FACTOR, OPTIONS, SCALARS, TICKET, Scalars, store_fields
-from wcl_kernels.gpu.host.launch import ROW_KERNEL, Launch
+from wcl_kernels.gpu.host.launch import ROW_KERNEL, Launch, ceil_div
 from wcl_kernels.gpu.host.tiling import Tiling, block_width, rows_per_block
 from wcl_kernels.gpu.host.translate import Variant
+from wcl_kernels.maths import Value
 from wcl_kernels.problem import RowInfo
 
 LOG2E = tl.constexpr(maths.LOG2E)
 # The length of an operand where the dots need not be logits. It is near the top of float16, so that the second
 # half of a row that is short beside its neighbours still keeps its digits.
 GAIN = tl.constexpr(2.0**14)
+PADDING = tl.constexpr(tiles.ROW_PADDING)
 
 
 @triton.jit
@@ -32,15 +37,27 @@ def _number(given: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_operand(
-    operands: tl.tensor, places: tl.tensor, values: tl.tensor, width: int, VARIANT: tl.constexpr
-) -> None:
+def _power_of_two_below(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+class Places(NamedTuple):
+    """Rows of the operands."""
+
+    rows: Value
+    inside: Value  # their side, with its padding; None if all are
+
+
+@triton.jit
+def _store_operand(operands: tl.tensor, places: Places, values: tl.tensor, width: int, VARIANT: tl.constexpr) -> None:
     dims = tl.arange(0, values.shape[1])[None, :]
-    place = operands + places.to(tl.int64)[:, None] * width * (2 if VARIANT.exact else 1) + dims
-    halves = split_halves(values)
-    tl.store(place, halves.high, dims < width)
+    place = operands + places.rows.to(tl.int64)[:, None] * width * (2 if VARIANT.exact else 1) + dims
+    halves, inside = split_halves(values), dims < width
+    if places.inside is not None:
+        inside &= places.inside[:, None]
+    tl.store(place, halves.high, inside)
     if VARIANT.exact:
-        tl.store(place + width, halves.low, dims < width)
+        tl.store(place + width, halves.low, inside)
 
 
 @triton.jit
@@ -53,14 +70,20 @@ def _copies(weights: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_stats(stats: tl.tensor, stride: int, places: tl.tensor, info: RowInfo, VARIANT: tl.constexpr) -> None:
-    store_fields(stats + places, stride, info, None)
+def _store_stats(stats: tl.tensor, stride: int, places: Places, known: tl.tuple, VARIANT: tl.constexpr) -> None:
+    """The `known` ones come first, and the rest start at 0."""
+    store_fields(stats + places.rows, stride, known, places.inside)
     END: tl.constexpr = VARIANT.stats
-    for n in tl.static_range(len(info), END):
-        tl.store(stats + n * stride + places, 0.0)
+    for n in tl.static_range(len(known), END):
+        tl.store(stats + n * stride + places.rows, 0.0, places.inside)
 
 
-@triton.jit(do_not_specialize=["count", "negative_count", "sample_blocks", "second_start"])
+@triton.jit
+def _with_lengths(info: RowInfo, operands: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tuple:
+    return info if NORMALIZE else info + lengths_of(operands)
+
+
+@triton.jit(do_not_specialize=["count", "negative_count", "sample_blocks", "second_start", "first_sample", "size"])
 def wcl_prepare(
     inputs: tl.tuple,
     scale: tl.tensor,
@@ -78,13 +101,18 @@ def wcl_prepare(
     sample_blocks: int,
     second_start: int,
     negatives_start: int,
+    first_sample: tl.tensor,
+    size: tl.tensor,
     width: int,
     padded_width: int,
     guide_width: int,
     padded_guide_width: int,
     VARIANT: tl.constexpr,
 ) -> None:
-    """`largest` holds the largest element of the first input and of the others, for rows that are not normalised."""
+    """`largest` holds the largest element of the first input and of the others, for rows that are not normalised.
+
+    With one rectangle, the first input holds only `size` samples from `first_sample` on. Otherwise both are None.
+    """
     NORMALIZE: tl.constexpr = largest is None
     block = tl.program_id(0)
     given_scale = _number(scale)
@@ -93,8 +121,9 @@ def wcl_prepare(
         checked_scale = tl.div_rn(1.0, checked_scale)
     guide_gain = tl.sqrt_rn(checked_scale * LOG2E) if VARIANT.bounded else tl.full((), GAIN, tl.float32)
     first_gain, other_gain = guide_gain, guide_gain
-    if not NORMALIZE:
-        first_gain, other_gain = tl.div_rn(guide_gain, tl.load(largest)), tl.div_rn(guide_gain, tl.load(largest + 1))
+    if not NORMALIZE:  # a power of two takes half-precision inputs to float16 without rounding
+        first_gain = _power_of_two_below(tl.div_rn(guide_gain, tl.load(largest)))
+        other_gain = _power_of_two_below(tl.div_rn(guide_gain, tl.load(largest + 1)))
 
     if block == 0:
         found = Scalars(
@@ -116,10 +145,17 @@ def wcl_prepare(
         live = rows < count
         if inputs.mask is not None:
             live = live & (tl.load(inputs.mask + rows, live, 0) != 0)
-        first_places = rows * VARIANT.views
-        second_places = first_places + second_start
+        if first_sample is None:
+            own, own_live = rows, live
+            first_places = Places(rows * VARIANT.views, None)
+            second_places = Places(first_places.rows + second_start, None)
+        else:
+            own = rows - first_sample
+            own_live = live & (own >= 0) & (own < size)
+            first_places = Places(own, (own >= 0) & (own < tl.cdiv(size, PADDING) * PADDING))
+            second_places = Places(rows + second_start, rows < tl.cdiv(count, PADDING) * PADDING)
 
-        first = directions(load_rows(inputs.first, rows, live, width, VARIANT.block_d), NORMALIZE).unit
+        first = directions(load_rows(inputs.first, own, own_live, width, VARIANT.block_d), NORMALIZE).unit
         _store_operand(operands, first_places, first * first_gain, padded_width, VARIANT)
         second = first
         if inputs.second is not None:
@@ -129,7 +165,8 @@ def wcl_prepare(
 
         guide_positive = tl.zeros_like(positive)
         if guides is not None:
-            one = directions(load_rows(inputs.guide_first, rows, live, guide_width, VARIANT.guide_block_d), True).unit
+            given = load_rows(inputs.guide_first, own, own_live, guide_width, VARIANT.guide_block_d)
+            one = directions(given, True).unit
             two = one
             if inputs.second is not None:
                 given = load_rows(inputs.guide_second, rows, live, guide_width, VARIANT.guide_block_d)
@@ -142,19 +179,21 @@ def wcl_prepare(
         copies = _copies(inputs.weights, rows, live)
         positive = tl.where(is_finite(guide_positive + copies), positive, float("nan"))
         info = RowInfo(positive, guide_positive, copies, live.to(tl.float32))
-        _store_stats(stats, stats_stride, first_places, info, VARIANT)
+        _store_stats(stats, stats_stride, first_places, _with_lengths(info, first * first_gain, NORMALIZE), VARIANT)
         if inputs.second is not None:
-            _store_stats(stats, stats_stride, second_places, info, VARIANT)
+            _store_stats(
+                stats, stats_stride, second_places, _with_lengths(info, second * other_gain, NORMALIZE), VARIANT
+            )
         if inputs.ids is not None:
             sample_ids = tl.load(inputs.ids + rows, live, 0)
-            tl.store(ids + first_places, sample_ids)
+            tl.store(ids + first_places.rows, sample_ids, first_places.inside)
             if inputs.second is not None:
-                tl.store(ids + second_places, sample_ids)
+                tl.store(ids + second_places.rows, sample_ids, second_places.inside)
 
     elif inputs.negatives is not None:
         extra = (block - sample_blocks) * VARIANT.rows + tl.arange(0, VARIANT.rows)
         inside = extra < negative_count
-        places = negatives_start + extra
+        places = Places(negatives_start + extra, None)
         negative = directions(load_rows(inputs.negatives, extra, inside, width, VARIANT.block_d), NORMALIZE).unit
         _store_operand(operands, places, negative * other_gain, padded_width, VARIANT)
         if guides is not None:
@@ -166,9 +205,9 @@ def wcl_prepare(
         extra_info = RowInfo(
             no_positive, no_positive, _copies(inputs.negative_weights, extra, inside), inside.to(tl.float32)
         )
-        _store_stats(stats, stats_stride, places, extra_info, VARIANT)
+        _store_stats(stats, stats_stride, places, _with_lengths(extra_info, negative * other_gain, NORMALIZE), VARIANT)
         if inputs.negative_ids is not None:
-            tl.store(ids + places, tl.load(inputs.negative_ids + extra, inside, 0))
+            tl.store(ids + places.rows, tl.load(inputs.negative_ids + extra, inside, 0))
 
 
 def plan_prepare(tiling: Tiling) -> Launch:
@@ -176,7 +215,10 @@ def plan_prepare(tiling: Tiling) -> Launch:
     block_d, guide_block_d = block_width(shapes.width), block_width(shapes.guide_width)
     rows = rows_per_block(max(block_d, guide_block_d))
     negatives = sides.negatives.whole if sides.negatives else range(0)
-    sample_blocks = tiles.padded_rows(len(sides.first.whole)) // views // rows
+    one_rectangle, first_sample = tiling.request.one_rectangle, sides.first.first_sample
+    samples = first_sample + tiles.padded_rows(len(sides.first.whole)) // views  # with the padding
+    samples = max(samples, tiles.padded_rows(len(sides.second.whole)) if sides.second else 1)
+    sample_blocks = ceil_div(samples, rows)
     variant = Variant(views=views, bounded=tiling.bounded, exact=tiling.exact, inverted=tiling.request.inverted)
     return Launch(
         wcl_prepare,
@@ -187,6 +229,8 @@ def plan_prepare(tiling: Tiling) -> Launch:
         sample_blocks=sample_blocks,
         second_start=sides.second.whole.start if sides.second else 1,
         negatives_start=negatives.start,
+        first_sample=first_sample if one_rectangle else None,
+        size=shapes.samples.size if one_rectangle else None,
         width=shapes.width,
         padded_width=tiling.width,
         guide_width=shapes.guide_width,

@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from wcl_kernels import op
-from wcl_kernels.maths import Anchor, Outcome, Pair, PairLoss, Pass, Record, RowMax, Value
+from wcl_kernels.maths import SUMS_BOUNDED_TO, Anchor, Outcome, Pair, PairLoss, Pass, Record, RowMax, Value
 
 LINEAR_FROM = 60.0  # beyond this log(S/p), 1 and τ⁺·N vanish beside S/p even in float64
 LARGEST_RATIO = math.exp(LINEAR_FROM)
@@ -88,6 +88,6 @@ def debiased_cross_entropy(sums: Total, anchor: Anchor) -> Outcome:
 
 
 EXP = Pass(exp, rescale=rescale_total)
-SOFTMAX = PairLoss("softmax", EXP, cross_entropy, slopes=Total)
-LOG_SUM = PairLoss("log_sum", EXP, log_sum, slopes=Total)
+SOFTMAX = PairLoss("softmax", EXP, cross_entropy, slopes=Total, bounded_to=SUMS_BOUNDED_TO)
+LOG_SUM = PairLoss("log_sum", EXP, log_sum, slopes=Total, bounded_to=SUMS_BOUNDED_TO)
 DEBIASED = PairLoss("debiased", EXP, debiased_cross_entropy, slopes=Total, options=DebiasedOptions)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_kernels.maths import Pass, Record, RowMax, returned_type
-from wcl_kernels.tiled.tile import Terms
+from wcl_kernels.backend import Shards
+from wcl_kernels.maths import NO_MAX, Pass, Record, RowMax, returned_type
+from wcl_kernels.tiled.tile import Context, Terms
 
 
 class Accumulator(NamedTuple):
@@ -45,6 +46,27 @@ def merged(a: Accumulator, b: Accumulator, sweep_pass: Pass, options: Record) ->
         second = sweep_pass.rescale(second, shift_between(b.row_max, row_max), options)
     candidates = None if a.candidates is None or b.candidates is None else a.candidates + b.candidates
     return Accumulator(kind(*map(torch.add, first, second)), row_max, candidates)
+
+
+def part_of(acc: Accumulator, anchors: slice) -> Accumulator:
+    sums = type(acc.sums)(*(x[anchors] for x in acc.sums))
+    row_max = acc.row_max and RowMax(*(x[anchors] for x in acc.row_max))
+    return Accumulator(sums, row_max, None if acc.candidates is None else acc.candidates[anchors])
+
+
+def merged_at_home(context: Context, acc: Accumulator | None, ranks: Shards) -> Accumulator:
+    """From each rank's accumulators for all columns to those of this rank's. A rank with no rows has none."""
+    problem, sweep_pass = context.problem, context.problem.loss.sums
+    zeros = context.stats.new_zeros(problem.shapes.samples.total)
+    sums, row_max, candidates = acc or empty_accumulator(sweep_pass, zeros)
+    fields = [*sums, *(row_max or [zeros + NO_MAX] * 2), zeros if candidates is None else candidates]
+    *by_sum, main, guide, counts = ranks.exchange(torch.stack(fields, 1)).unbind(2)
+    sums, row_max = type(sums)(*by_sum), None
+    if sweep_pass.rescale and not problem.bounded:
+        row_max = RowMax(main.amax(0), guide.amax(0))
+        sums = sweep_pass.rescale(sums, shift_between(RowMax(main, guide), row_max), context.numbers.options)
+    candidates = counts.sum(0) if problem.counts(sweep_pass) else None
+    return Accumulator(type(sums)(*(x.sum(0) for x in sums)), row_max, candidates)
 
 
 def joined(groups: list[Accumulator]) -> Accumulator:

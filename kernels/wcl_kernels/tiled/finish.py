@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from wcl_kernels.problem import BySide, Derivatives, PerInput
@@ -28,7 +29,7 @@ def _inputs(context: Context, grad_accs: BySide) -> BySide:
         side, grad_acc = getattr(sides, name), getattr(grad_accs, name)
         if side is None:
             return None
-        rows = slice(side.own.start + view, side.own.stop, step)
+        rows = slice(side.home.start + view, side.home.stop, step)
         lengths = None if operands.lengths is None else operands.lengths[rows]
         return _Input(operands.main[rows], lengths, None if grad_acc is None else grad_acc[0, view::step])
 
@@ -44,14 +45,18 @@ def _derivatives_by_sample(context: Context) -> Derivatives:
     if problem.layout.views == 2:
         found = found[:, 0::2] + found[:, 1::2]
     elif problem.layout.directions == 2:
-        found = found + stats[:, sides.second.own.start : sides.second.own.stop]
+        found = found + stats[:, sides.second.home.start : sides.second.home.stop]
     return Derivatives(*found.unbind())
 
 
 def finish(context: Context, grad_accs: BySide, trained: PerInput, factor: Tensor) -> PerInput:
     """`factor` is the upstream gradient, times the mean's share."""
     problem, scale, gain_squared = context.problem, context.numbers.scale, context.gain_squared
-    wanted, inputs, derivatives = problem.request.wanted, _inputs(context, grad_accs), _derivatives_by_sample(context)
+    derivatives = _derivatives_by_sample(context)
+    if problem.request.one_rectangle:  # the candidates' grad_accs have their factors already
+        grad_accs = grad_accs._replace(first=None if grad_accs.first is None else grad_accs.first * factor)
+        derivatives, factor = Derivatives(*(x * factor for x in derivatives)), torch.ones_like(factor)
+    wanted, inputs = problem.request.wanted, _inputs(context, grad_accs)
     to_gradient = factor * (scale / gain_squared**0.5)
 
     def through_normalisation(total: Tensor, rows: _Input) -> _Gradient:

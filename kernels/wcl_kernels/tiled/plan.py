@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_kernels.backend import Losses, Work
+from wcl_kernels import workspace
+from wcl_kernels.backend import Losses, Shards, Work
 from wcl_kernels.maths import LOG2E, Pass, Value
 from wcl_kernels.problem import BySide, Inputs, Numbers, PerInput, Problem, Regime, Request, Shapes
 from wcl_kernels.tiled import sweeps
-from wcl_kernels.tiled.accumulator import Accumulator
+from wcl_kernels.tiled.accumulator import Accumulator, merged_at_home, part_of
 from wcl_kernels.tiled.epilogue import epilogue, store
 from wcl_kernels.tiled.finish import finish
 from wcl_kernels.tiled.prepare import prepare
@@ -45,6 +46,12 @@ def is_early(request: Request, shapes: Shapes, regime: Regime) -> bool:
     return request.allows_early
 
 
+def new_cosines(request: Request, shapes: Shapes, regime: Regime) -> Tensor | None:
+    """An early call keeps its tiles instead, and only until their group is done."""
+    kept = None if request.allows_early else workspace.what_fits(request, shapes, 1, shapes.float_dtype.itemsize)
+    return None if kept is None else torch.empty(*kept, dtype=shapes.float_dtype, device=shapes.device)
+
+
 def plan_for(request: Request, shapes: Shapes, regime: Regime) -> "Plan":
     return _cached_plan(
         request, shapes, regime, sweeps.CPU_TILES if shapes.device.type == "cpu" else sweeps.DEVICE_TILES
@@ -57,7 +64,7 @@ def _cached_plan(request: Request, shapes: Shapes, regime: Regime, sizes: sweeps
         # glibc hands free memory back once it exceeds twice the largest block freed so far, up to 32 MiB. Every tile
         # would then pay for fresh pages, which doubles the time. Freeing one such block, untouched, raises that limit.
         torch.UntypedStorage(31 * 2**20)
-    return Plan(Problem(request, shapes, regime, ROW_PADDING, request.allows_early), sizes)
+    return Plan(Problem(request, shapes, regime, ROW_PADDING, request.allows_early), regime, sizes)
 
 
 def _checked(value: Value, valid: Any) -> Value:
@@ -65,8 +72,10 @@ def _checked(value: Value, valid: Any) -> Value:
 
 
 class Plan:
-    def __init__(self, problem: Problem, sizes: sweeps.TileSizes) -> None:
+    def __init__(self, problem: Problem, regime: Regime, sizes: sweeps.TileSizes) -> None:
         self.problem, self.sizes, self.dtype = problem, sizes, problem.shapes.float_dtype
+        self.allowance = sweeps.allowance(problem)
+        self.new_cosines = functools.partial(new_cosines, problem.request, problem.shapes, regime)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -91,8 +100,7 @@ class Plan:
         """float64 where PyTorch is set to round float32 products by more than the precision allows."""
         backends = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(self.problem.shapes.device.type)
         setting = backends.matmul.fp32_precision if backends else "ieee"
-        exact = self.problem.request.exact or not self.problem.request.normalize
-        return torch.float64 if setting == "bf16" or (setting == "tf32" and exact) else self.dtype
+        return torch.float64 if setting == "bf16" or (setting == "tf32" and self.problem.request.exact) else self.dtype
 
     def _context(self, work: Work) -> Context:
         numbers, gain_squared = self._checked_numbers(work.numbers)
@@ -115,10 +123,11 @@ class Plan:
         return Work(operands, numbers, stats, scalars=stats.new_ones(1))
 
     def groups(self, work: Work) -> Iterator["Strip"]:
-        context = self._context(work)
+        work.cosines = self.new_cosines()
+        context = self._context(work)._replace(keeping=work.cosines)
         with self._making_grad_accs(work, context.product_dtype) if self.problem.early else contextlib.nullcontext():
             for cover in sweeps.covers(self.problem, self.sizes):
-                yield Strip(context, cover, work.grad_accs)
+                yield Strip(context, cover, work.grad_accs, sweeps.Kept(self.allowance))
 
     def reduce(self, work: Work, losses: list[Losses]) -> Tensor:
         values = torch.cat([each.values for each in losses]) if losses else work.stats.new_empty(0)
@@ -132,11 +141,14 @@ class Plan:
         return values.sum() * work.scalars[0]
 
     def backward(self, work: Work) -> None:
-        context = self._context(work)
+        context = self._context(work)._replace(kept=work.cosines)
         with self._making_grad_accs(work, context.product_dtype):
             for area in sweeps.backward_areas(self.problem, self.sizes):
                 dims = [dim for dim, side in ((ROWS, area.sweep.rows), (COLUMNS, area.sweep.columns)) if side.anchors]
                 sweeps.backward_area(context, area, dims, None, work.grad_accs)
+
+    def grad_acc_unit(self, work: Work) -> Tensor:
+        return work.scalars[0]
 
     def finish(self, work: Work, trained: PerInput, upstream: Tensor) -> PerInput:
         return finish(self._context(work), work.grad_accs, trained, upstream * work.scalars[0])
@@ -145,25 +157,34 @@ class Plan:
 class Strip:
     """Some anchors, or all of them where square tiles serve their columns too."""
 
-    def __init__(self, context: Context, cover: sweeps.Cover, grad_accs: BySide) -> None:
-        self.context, self.cover, self.grad_accs, self.kept = context, cover, grad_accs, sweeps.Kept()
+    def __init__(self, context: Context, cover: sweeps.Cover, grad_accs: BySide, kept: sweeps.Kept) -> None:
+        self.context, self.cover, self.grad_accs, self.kept = context, cover, grad_accs, kept
         self.anchors = range(cover.anchors[0].start, cover.anchors[-1].stop)
-        self.acc: Accumulator | None = None
+        self.accs: dict[range, Accumulator | None] = {}  # of the anchors whose losses this rank works out
 
     def forward(self, sweep_pass: Pass) -> None:
         loss, rows = self.context.problem.loss, self.context.problem.stats_rows
-        self.acc = sweeps.accumulate(self.context, self.cover, sweep_pass, self.kept)
-        if self.acc and self.acc.row_max:
-            store(self.context, rows.row_max, self.acc.row_max, self.anchors)
-        if self.acc and loss.norms and sweep_pass is loss.first_pass:
-            store(self.context, rows.norms, loss.norms(self.acc.sums), self.anchors)
+        acc = self.accs[self.anchors] = sweeps.accumulate(self.context, self.cover, sweep_pass, self.kept)
+        if acc and acc.row_max:
+            store(self.context, rows.row_max, acc.row_max, self.anchors)
+        if acc and loss.norms and sweep_pass is loss.first_pass:
+            store(self.context, rows.norms, loss.norms(acc.sums), self.anchors)
+
+    def merge_columns(self, ranks: Shards) -> None:
+        problem, acc = self.context.problem, self.accs.pop(self.anchors)
+        rows, home = problem.sides.first.own, problem.sides.second.home
+        self.accs[rows] = acc and part_of(acc, slice(len(rows)))
+        merged = self.accs[home] = merged_at_home(self.context, acc and part_of(acc, slice(len(rows), None)), ranks)
+        if merged.row_max:
+            store(self.context, problem.stats_rows.row_max, merged.row_max, home)
 
     def epilogue(self) -> Losses:
-        losses = epilogue(self.context, self.anchors, self.acc)
+        found = [epilogue(self.context, anchors, acc) for anchors, acc in self.accs.items()]
         if disturb := disturbance.get():
             slopes = self.context.stats[self.context.problem.stats_rows.slopes :]
             slopes[:1, self.anchors.start : self.anchors.stop] *= disturb.first_slope
-        return losses
+        # Columns are shared only in a call that reduces nothing, so nobody asks which of them count.
+        return found[0] if len(found) == 1 else Losses(torch.cat([each.values for each in found]), 1.0)
 
     def backward(self) -> None:
         dims = [ROWS, COLUMNS] if self.cover.two_way else [ROWS]

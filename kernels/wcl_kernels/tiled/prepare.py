@@ -20,11 +20,12 @@ def _stacked(problem: Problem, first: Any, second: Tensor | None, negatives: Ten
 
 
 def _by_input(problem: Problem, stacked: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries of the first input and of the second. With only one input, it is both."""
+    """The entries of the first input, and those of their partners in the second. With only one input, it is both."""
     if problem.layout.views == 2:
         return stacked[0::2], stacked[1::2]
-    first, second = problem.sides.first.whole, (problem.sides.second or problem.sides.first).whole
-    return stacked[: first.stop], stacked[second.start : second.stop]
+    first, second = problem.sides.first.whole, problem.sides.second
+    partners = second.whole[problem.first_samples] if second else first
+    return stacked[: first.stop], stacked[partners.start : partners.stop]
 
 
 def _operands(
@@ -44,7 +45,7 @@ def prepare(problem: Problem, inputs: Inputs, gain_squared: Value) -> tuple[Oper
 
     def for_each_row(samples: Tensor, negatives: Tensor | None = None) -> Tensor:
         negatives = samples.new_ones(extra) if negatives is None else negatives
-        return _stacked(problem, samples, None if inputs.second is None else samples, negatives)
+        return _stacked(problem, samples[problem.first_samples], None if inputs.second is None else samples, negatives)
 
     def positives(matrix: Tensor) -> Tensor:
         return torch.linalg.vecdot(*_by_input(problem, matrix)).div_(gain_squared)
@@ -57,7 +58,8 @@ def prepare(problem: Problem, inputs: Inputs, gain_squared: Value) -> tuple[Oper
     if inputs.guide_first is not None:
         guide, _ = _operands(problem, inputs.guides(), live, gain, normalize=True)
         guide_positive = positives(guide)
-        info.guide_positive.copy_(for_each_row(guide_positive))
+        for place in _by_input(problem, info.guide_positive):
+            place.copy_(guide_positive)
         positive.masked_fill_(guide_positive.isnan(), math.nan)
     if problem.has_copies:
         info.live.copy_(live) if live is not None else info.live.fill_(1)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from wcl_kernels import workspace
 from wcl_kernels.maths import Pass, RowMax
 from wcl_kernels.problem import BySide, Problem, Side, Sweep
 from wcl_kernels.tiled.accumulator import Accumulator, accumulator_of, joined, merged, shift_between
 from wcl_kernels.tiled.tile import COLUMNS, ROWS, Area, Context, Terms, Tile
 
-ALLOWANCE = 64 * 2**20  # bytes of tiles kept from one pass to the next; the rest are made again
+LEAST_ALLOWANCE = 64 * 2**20  # bytes, by default
 
 
 class TileSizes(NamedTuple):
@@ -72,7 +73,7 @@ def covers(problem: Problem, sizes: TileSizes) -> list[Cover]:
     """
     sweeps, layout = problem.forward_sweeps(), problem.layout
     triangle = layout.symmetric and not (problem.loss.first_pass and problem.early)
-    if not problem.shapes.sharded and (triangle or layout.directions == 2):
+    if problem.mutual and (triangle or layout.directions == 2):
         return [Cover(_squares(sweeps[0], sizes.square), [side.own for side in problem.anchor_sides], True)]
     return [
         cover
@@ -85,13 +86,22 @@ def backward_areas(problem: Problem, sizes: TileSizes) -> list[Area]:
     return [area for sweep in problem.backward_sweeps(share_blocks=True) for area in _squares(sweep, sizes.square)]
 
 
+def allowance(problem: Problem) -> int:
+    """The bytes of tiles that are kept from one pass to the next. The rest are made again."""
+    request = problem.request
+    if request.workspace is not None:
+        return request.workspace
+    columns = 0 if problem.layout.symmetric else workspace.candidate_columns(request, problem.shapes, 1)
+    return max(LEAST_ALLOWANCE, workspace.workspace_bytes(request, columns))
+
+
 class Kept:
     """What one pass leaves for the next, as far as it fits."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowance: int) -> None:
         self.tiles: dict[Area, Tile] = {}
         self.terms: dict[Area, dict[int, Terms]] = {}
-        self.free = ALLOWANCE
+        self.free = allowance
 
     def take_tile(self, context: Context, area: Area) -> Tile:
         if area not in self.tiles:

@@ -37,6 +37,8 @@ class Context(NamedTuple):
     numbers: Numbers  # with the scale itself, and not a temperature
     gain_squared: Value  # a dot product is this times the cosine
     product_dtype: torch.dtype
+    keeping: Tensor | None = None  # in a forward pass, where the first anchors' dots go
+    kept: Tensor | None = None  # the same matrix, in the backward pass
 
     def record(self, kind: Any, row: int, rows: range, dim: int | None = None) -> Record:
         """Stats of the rows in `rows`, as vectors or shaped to broadcast along `dim`."""
@@ -79,8 +81,8 @@ def _ones_where(compare: Callable[..., Tensor], a: Tensor, b: Value, like: Tenso
 class Tile:
     def __init__(self, context: Context, area: Area) -> None:
         self.context, self.area = context, area
-        self.dots = self._multiply(context.operands.main)
-        self.guide_dots = None if context.operands.guide is None else self._multiply(context.operands.guide)
+        self.dots = self._main_dots()
+        self.guide_dots = None if context.operands.guide is None else self._multiply(context.operands.guide, area.rows)
         self.powers: dict[str, Tensor] = {}  # bounded ones, which are the same in every pass and direction
         self.same_id = None
         if area.sweep.ids and (ids := context.operands.ids) is not None:
@@ -93,13 +95,32 @@ class Tile:
         held = [self.dots, self.guide_dots, self.same_id, *self.powers.values()]
         return self.dots.nbytes * len({id(x) for x in held if x is not None})
 
-    def _multiply(self, matrix: Tensor) -> Tensor:
-        rows, columns = self.context.block(matrix, self.area.rows), self.context.block(matrix, self.area.columns)
-        return torch.mm(rows, columns.T).to(matrix.dtype)
+    def _multiply(self, matrix: Tensor, rows: range) -> Tensor:
+        columns = self.context.block(matrix, self.area.columns)
+        return torch.mm(self.context.block(matrix, rows), columns.T).to(matrix.dtype)
+
+    def _part_of(self, kept: Tensor) -> Tensor:
+        """It may end before the tile's last row, or before its first."""
+        _, rows, columns = self.area
+        left = columns.start - self.context.problem.sweeps[0].columns.whole.start
+        return kept[rows.start : rows.stop, left : left + len(columns)]
+
+    def _main_dots(self) -> Tensor:
+        context, rows = self.context, self.area.rows
+        if context.kept is not None and len(kept := self._part_of(context.kept)):
+            return torch.cat([kept, self._multiply(context.operands.main, rows[len(kept) :])])
+        dots = self._multiply(context.operands.main, rows)
+        if context.keeping is not None:
+            place = self._part_of(context.keeping)
+            place.copy_(dots[: len(place)])
+        return dots
 
     def _fill_diagonal(self, tile: Tensor, value: float) -> None:
         sweep, rows, columns = self.area
-        top, left = rows.start - sweep.rows.whole.start, columns.start - sweep.columns.whole.start
+        top, left = (
+            rows.start - sweep.rows.whole.start + sweep.rows.first_sample,
+            columns.start - sweep.columns.whole.start,
+        )
         if not (sweep.matched and top < left + len(columns) and left < top + len(rows)):
             return
         views = self.context.problem.layout.views

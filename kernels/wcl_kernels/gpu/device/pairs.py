@@ -88,11 +88,19 @@ def load_row_block(source: Source, rows: tl.tensor, PAIRS: tl.constexpr) -> RowB
 
 
 @triton.jit
-def multiply(rows: RowBlock, source: Source, left: tl.tensor, BLOCK_N: tl.constexpr, PAIRS: tl.constexpr) -> tl.tuple:
-    """The tile of the rows and the columns from `left` of their side, and those columns' operands."""
+def multiply(
+    rows: RowBlock, source: Source, left: tl.tensor, kept: tl.tensor, BLOCK_N: tl.constexpr, PAIRS: tl.constexpr
+) -> tl.tuple:
+    """The tile of the rows and the columns from `left` of their side, and those columns' operands.
+
+    A sweep that reads kept cosines passes the main encoder's dots as `kept`.
+    """
     columns = tl.multiple_of(left, BLOCK_N) + tl.arange(0, BLOCK_N)
     first = source.column_start + left
-    main, candidates = tile_dots(rows.main, source.operands, first, source.width, BLOCK_N, PAIRS)
+    if PAIRS.reads_kept:
+        main, candidates = kept, rows.main
+    else:
+        main, candidates = tile_dots(rows.main, source.operands, first, source.width, BLOCK_N, PAIRS)
     guide, same_id = main, main
     if PAIRS.guide_depth > 0:
         guide, _ = tile_dots(rows.guide, source.guides, first, source.guide_width, BLOCK_N, PAIRS)

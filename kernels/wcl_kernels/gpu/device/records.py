@@ -79,9 +79,11 @@ def is_last_block(ticket: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def over_blocks(partials: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    """The sum, or the LARGEST, of the numbers that the blocks of this launch stored at `partials + block`."""
+def over_blocks(partials: tl.tensor, LARGEST: tl.constexpr, earlier: tl.tensor = None) -> tl.tensor:
+    """The sum, or the LARGEST, of what the blocks of this launch and so many `earlier` ones stored in `partials`."""
     blocks = tl.num_programs(0) * tl.num_programs(1)
+    if earlier is not None:
+        blocks += earlier
     lanes = tl.arange(0, 256)
     found = tl.zeros((256,), tl.float32)
     for start in range(0, blocks, 256):

@@ -1,6 +1,7 @@
 """The grad_accs of rows too wide to stay on chip: a loop stores a block of dlogits, and cuBLAS multiplies it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,15 +22,17 @@ class Block(NamedTuple):
     columns: range  # from the start of their side
 
 
-def blocks_of(tiling: Tiling, sweep: Sweep, tile: TileConfig) -> list[Block]:
-    """Square blocks that cover the pairs, or their upper triangle if the sweep is symmetric."""
-    size, columns = tiles.tuning.strip[tiling.exact], visited_columns(sweep)
-    bottom, right = padded(len(sweep.rows.own), tile.rows), padded(columns.stop, tile.columns)
-    return [
-        Block(sweep, range(top, min(top + size, bottom)), range(left, min(left + size, right)))
-        for top in range(0, bottom, size)
-        for left in range(top if sweep.symmetric else columns.start, right, size)
-    ]
+def blocks_of(tiling: Tiling, sweep: Sweep, tile: TileConfig, rows: range) -> list[Block]:
+    """Blocks that cover the pairs of some own `rows`, or their upper triangle if the sweep is symmetric."""
+    height, width, columns = tiles.tuning.strip[tiling.exact], tiles.tuning.strip[0], visited_columns(sweep)
+    bottom, right = padded(rows.stop, tile.rows), padded(columns.stop, tile.columns)
+    found = []
+    for top in range(rows.start, bottom, height):
+        # A block on the diagonal is square, as it serves only its rows.
+        lefts = [top, *range(top + height, right, width)] if sweep.symmetric else range(columns.start, right, width)
+        own = range(top, min(top + height, bottom))
+        found += [Block(sweep, own, range(*edges)) for edges in itertools.pairwise([*lefts, right])]
+    return found
 
 
 def buffer_shape(tiling: Tiling, blocks: list[Block]) -> tuple[int, int, int]:
@@ -61,14 +64,24 @@ def multiply_halves(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left.float(), right.float())
 
 
+def _add_in_chains(total: Tensor, left: Tensor, right: Tensor, chain: int) -> None:
+    """Tensor cores truncate as they accumulate, so a long sum is carried in memory from product to product."""
+    if len(right) <= chain:
+        multiply_halves(total, left, right)
+        return
+    for pieces in zip(left.split(chain, 1), right.split(chain), strict=True):
+        multiply_halves(total, *pieces)
+
+
 def _add_product(total: Tensor, dlogits: Tensor, operand: Tensor) -> None:
     """total += dlogits @ operand, for float16 halves and a float32 total."""
-    factors = [(dlogits[0], operand)]
-    if len(dlogits) == 2:
-        (high, low), (operand_high, operand_low) = dlogits, operand.chunk(2, 1)
-        factors = [(low, operand_high), (high, operand_low), (high, operand_high)]
-    for left, right in factors:
-        multiply_halves(total, left, right)
+    if len(dlogits) == 1:
+        _add_in_chains(total, dlogits[0], operand, tiles.tuning.chain)
+        return
+    (high, low), (operand_high, operand_low) = dlogits, operand.chunk(2, 1)
+    _add_in_chains(total, low, operand_high, tiles.tuning.chain)
+    _add_in_chains(total, high, operand_low, tiles.tuning.chain)
+    _add_in_chains(total, high, operand_high, tiles.tuning.exact_chain)
 
 
 def add_to_grad_accs(block: Block, buffer: Tensor, operands: Tensor, grad_accs: BySide) -> None:

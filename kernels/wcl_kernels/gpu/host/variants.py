@@ -17,12 +17,14 @@ def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConf
         options=loss.options_of(sweep_pass),
         norms=loss.norms_type if sweep_pass is loss.sums else Nothing,
         ignored_at=sweep_pass.ignored_at,
+        lengths_row=None if tiling.request.normalize else tiling.stats_rows.lengths,
         fingerprints_row=tiling.stats_rows.fingerprints,
         values_row=tiling.stats_rows.values,
         row_max_row=tiling.stats_rows.row_max,
         norms_row=tiling.stats_rows.norms,
         bounded=tiling.bounded,  # the dots are base-2 logits already, and there are no maxima
         exact=tiling.exact,
+        reads_kept=direction == "backward" and sweep.kept,  # the main encoder's dots are loaded, and not multiplied
         streamed=tile.depth > 0,  # the rows are too wide to stay on chip
         depth=min(tile.depth or tiling.width, tiling.width),  # dimensions in one product
         guide_depth=min(tile.depth or tiling.guide_width, tiling.guide_width),  # 0 without a guide

@@ -1,18 +1,20 @@
-"""GIST with sentence-transformers' defaults, as a case for `pytest bench/`, and its dense formula.
+"""sentence-transformers' losses that are made of several calls, as cases, and GIST's dense formula.
 
-It is made of several calls of `logsumexp`, so it has no row in the case table, whose rows are one call each.
+The case table's rows are one call each, so these have none there.
 """
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.cases import RETRIEVAL, Case
+from bench.cases import CASES, RETRIEVAL, Case
 from wcl_fast.integrations.gist import Gist, gist_loss
+from wcl_fast.integrations.ranking import Hardness, Joint, Ranking, ranking_loss
 from wcl_fast.options import Common
 
 
@@ -42,6 +44,30 @@ GIST = _GistCase(
     jumps=True,
     per_batch=("guide_0", "guide_1"),
 )
+
+
+class _RankingCase(Case):
+    def __call__(self, inputs: Mapping[str, Any], temperature: float | Tensor | None = None, **options: Any) -> Tensor:
+        chosen = self.keywords(temperature)
+        ranking = Ranking(
+            scale=1 / chosen["temperature"],
+            normalize=True,
+            both_directions=chosen.get("both_directions", False),
+            hardness=chosen.get("hardness", Hardness(0.0, 0.0)),
+            common=cast(Common, options),
+            joint=chosen.get("joint", Joint()),
+        )
+        return ranking_loss([inputs[name] for name in self.inputs], ranking)
+
+
+_RANKING = _RankingCase("ranking", "ranking_loss", None, RETRIEVAL, anchors_per_row=1)
+HARD_NEGATIVES = replace(_RANKING, name="hard-negatives", inputs=(*RETRIEVAL, "hard"), options={"temperature": 0.05})
+GTE = replace(_RANKING, name="gte", options={"temperature": 0.05, "joint": Joint(True, True, True)})
+HARDNESS = replace(_RANKING, name="hardness", options={"temperature": 0.05, "hardness": Hardness(5.0, 0.0)})
+BOTH_DIRECTIONS = replace(
+    HARD_NEGATIVES, name="both-directions", options={"temperature": 0.05, "both_directions": True}
+)
+WITH_COMPOSED = CASES | {case.name: case for case in (GIST, GTE, HARDNESS, BOTH_DIRECTIONS)}
 
 
 def dense_gist(query: Tensor, key: Tensor, guide_0: Tensor, guide_1: Tensor, temperature: float) -> Tensor:
