@@ -74,6 +74,10 @@ def _both_directions(gather: Gather, query: Tensor, key: Tensor, hard: Tensor) -
     return F.cross_entropy(logits, target) + F.cross_entropy(logits[:, : len(query)].T, target)
 
 
+def _gist(gather: Gather, query: Tensor, key: Tensor, guide_query: Tensor, guide_key: Tensor) -> Tensor:
+    return retrieval.dense_gist(query, key, guide_query, guide_key, 0.01)
+
+
 class Row(NamedTuple):
     case: Case
     dense: Formula
@@ -99,7 +103,7 @@ ROWS = {
     "CLIP across ranks": Row(CASES["clip"], _each_direction, learnt=True, across_ranks=True),
     "GTE's four directions": Row(retrieval.GTE, _gte),
     "Both directions, B hard negatives": Row(retrieval.BOTH_DIRECTIONS, _both_directions),
-    "GIST, with a guide half as wide": Row(retrieval.GIST, lambda _, *inputs: retrieval.dense_gist(*inputs, 0.01)),
+    "GIST, with a guide half as wide": Row(retrieval.GIST, _gist),
     "NT-Xent at t = 0.02": Row(CASES["nt-xent"], lambda _, *views: baselines.nt_xent_loss(*views), 0.02),
 }
 

@@ -5,6 +5,7 @@ can build a product's descriptor from a uniform register that nothing has writte
 scans follow every branch both ways.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -109,6 +110,7 @@ def _unwritten_descriptors(code: list[Instruction]) -> Iterator[str]:
             yield f"HGMMA at {16 * at:#06x} takes its descriptor from {min(missing)} before any write to it"
 
 
-def hazards(listing: str) -> list[str]:
+@functools.lru_cache(64)
+def hazards(listing: str) -> tuple[str, ...]:
     code = parse(listing)
-    return sorted({*_overwritten_in_flight(code), *_unwritten_descriptors(code)})
+    return tuple(sorted({*_overwritten_in_flight(code), *_unwritten_descriptors(code)}))

@@ -3,7 +3,7 @@
 With wide rows, storing a cosine and loading it again costs less than multiplying a second time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,7 +29,8 @@ def candidate_columns(request: Request, shapes: Shapes, padding: int) -> int:
     return padded(in_batch, padding) + (0 if sizes.negatives is None else padded(sizes.negatives, padding))
 
 
-def workspace_bytes(request: Request, columns: int) -> int:
+def workspace_bytes(request: Request, columns: int) -> Any:
+    """Under `torch.compile` the sizes are symbols, and so is this."""
     return torch.sym_min(BYTES_PER_CANDIDATE * columns, MOST_BYTES) if request.workspace is None else request.workspace
 
 
@@ -43,5 +44,5 @@ def what_fits(request: Request, shapes: Shapes, padding: int, pair_bytes: int) -
     if not 0 < columns <= MOST_COLUMNS:
         return None
     fitting = workspace_bytes(request, columns) // (pair_bytes * columns * padding) * padding
-    rows = torch.sym_min(fitting, padded(shapes.samples.size, padding))
+    rows: Any = torch.sym_min(fitting, padded(shapes.samples.size, padding))
     return Kept(rows, columns) if rows > 0 else None

@@ -63,7 +63,7 @@ def assert_linear_memory(loss, count, monkeypatch):
         leaves = [x.requires_grad_() for x in map(torch.clone, columns(count, rows, 8))]
         return measure.peak_bytes(lambda: torch.autograd.grad(loss(*leaves), leaves, allow_unused=True))
 
-    monkeypatch.setattr(sweeps, "ALLOWANCE", 0)
+    monkeypatch.setattr(sweeps, "LEAST_ALLOWANCE", 0)
     for name in ("CPU_TILES", "DEVICE_TILES"):
         monkeypatch.setattr(sweeps, name, sweeps.TileSizes(256, 128, 256))
     peak(8)  # cuBLAS allocates its workspace

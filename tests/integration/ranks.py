@@ -310,11 +310,7 @@ def scenarios():
         yield "rectangle", per_anchor, (CASES[name], "triton", SIZES, 136 if WORLD == 2 else 264)
     if WORLD == 2:
         for name in ("info-nce", "clip"):  # in two bands, and with a part kept
-            yield (
-                "rectangle",
-                functools.partial(one_rectangle, workspace=2**18),
-                (name, "triton", 264, (7, 270), "fast"),
-            )
+            yield "rectangle", one_rectangle, (name, "triton", 264, (7, 270), "fast", 2**18)
         for name, backend in itertools.product(("info-nce", "clip", "siglip"), ("torch", "triton")):
             yield "rectangle", three_products_of_its_own_rectangle, (name, backend)
     for arguments in (("info-nce-queue", False), ("info-nce-queue", True), ("info-nce-own", False)):

@@ -15,6 +15,16 @@ from wcl_kernels import tiles
 
 FAST_WCL = "--case wcl --precision fast --temperature ordinary"
 
+SWEEP = {
+    "BLOCK_M": 64,
+    "width": 128,
+    "VARIANT": SimpleNamespace(pairs=SimpleNamespace(reads_kept=False, guide_depth=0)),
+}
+
+
+def listing_of(code):
+    return "\n".join(line if line[0] == "." else f"  /*{16 * n:04x}*/ {line} ;" for n, line in enumerate(code))
+
 
 def audited(tmp_path, arguments, path=(), version=""):
     """Exits with an error if any kernel does not fit, spills or draws a warning, or a step is over its ceiling."""
@@ -34,7 +44,7 @@ def test_wcl_on_hopper_passes_the_audit(tmp_path, triton):
 @pytest.mark.parametrize("triton", [INSTALLED, NEWEST])
 def test_the_main_calls_are_estimated_within_their_ceilings(triton):
     script = "from bench.estimate import *; raise SystemExit(against_ceilings(list(CEILINGS)) or 0)"
-    assert python("-c", script, first_on_path=triton.path).count("D = ") == 8
+    assert python("-c", script, first_on_path=triton.path).count("D = ") == 13
 
 
 @pytest.mark.parametrize("line_numbers", [False, True])
@@ -107,7 +117,7 @@ def test_the_audit_reports_each_kind_of_fault():
 
     def faults(**changes):
         code = SimpleNamespace(arch=86, report=Report(**clean | changes))
-        return audit.faults(Launch("sweep", code, (1, 1, 1), {"BLOCK_M": 64}, 0), "fast")
+        return audit.faults(Launch("sweep", code, (1, 1, 1), SWEEP, 0), "fast")
 
     assert not faults()
     spoilt = {"shared_bytes": 100 * 1024, "spill_bytes": 4, "warnings": ("C7515",), "tensor_cores": False}
@@ -115,10 +125,45 @@ def test_the_audit_reports_each_kind_of_fault():
         assert len(faults(**{field: value})) == 1
 
 
+SOUND = [
+    "UMOV UR6, 0x400",
+    "UMOV UR7, 0x40000040",
+    ".L_1:",
+    "F2FP.F16.F32.PACK_AB R8, R2, R3",
+    "HGMMA.64x32x16.F32 R24, R8, gdesc[UR4].tnspB, R24, gsb0",
+    "F2FP.F16.F32.PACK_AB R12, R2, R3",
+    "HGMMA.64x32x16.F32 R24, R12, gdesc[UR4].tnspB, R24, gsb0",
+    "FADD R2, R2, R3",
+    "WARPGROUP.DEPBAR.LE gsb0, 0x0",
+    "@P0 BRA `(.L_1)",
+    "EXIT",
+]
+
+
+@pytest.mark.parametrize(
+    ("line", "changed", "fault"),
+    [
+        (7, "FADD R2, R8, R12", None),
+        (7, "MOV R11, R2", "MOV at 0x0060 overwrites R11"),
+        (7, "LDS.128 R36, [R2]", "overwrites R36"),  # an accumulator
+        (7, "SHFL.BFLY PT, R13, R2, 0x2, 0x1f", "overwrites R13"),
+        (8, "WARPGROUP.DEPBAR.LE gsb0, 0x1", "overwrites R12"),  # in the next trip, though R8 is free by then
+        (1, "NOP", "descriptor from UR7 before any write"),
+        (0, "@P1 BRA `(.L_1)", "descriptor from UR6 before any write"),
+        (4, "HGMMA.64x32x16.F32 R24, gdesc[UR4], R24, gsb0", "descriptor from UR4 before any write"),
+    ],
+)
+def test_the_audit_finds_the_faults_of_ptxas_in_machine_code(line, changed, fault):
+    listing = listing_of([*SOUND[:line], changed, *SOUND[line + 1 :]])
+    code = SimpleNamespace(arch=90, report=Report(0, 0, 0, 0, (), True, ()), listing=listing)
+    found = audit.faults(Launch("sweep", code, (1, 1, 1), SWEEP, 0), "fast")
+    assert all(fault in each for each in found) and bool(found) == bool(fault), found
+
+
 def test_instructions_are_counted_along_the_unmasked_path():
     code = ["MOV R0", ".L_1:", "IADD R1", ".L_2:", "HGMMA.64 R2", "@P0 BRA `(.L_2)", "@P1 BRA `(.L_3)", "FSEL R2"]
     code += [".L_3:", "MUFU.EX2 R3", "@P2 BRA `(.L_1)", "EXIT"]
-    listing = "\n".join(line if line[0] == "." else f"  /*{16 * n:04x}*/ {line} ;" for n, line in enumerate(code))
+    listing = listing_of(code)
     assert counts.per_tile(listing, 3) == {"IADD": 1, "HGMMA": 3, "BRA": 5, "MUFU": 1}
     other_ending = listing.replace("EXIT", "BRA `(.L_1)").replace("@P2 BRA `(.L_1)", "@P2 EXIT")
     assert counts.per_tile(other_ending, 3) == counts.per_tile(listing, 3) | {"EXIT": 1}

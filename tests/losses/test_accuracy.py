@@ -12,6 +12,7 @@ from bench import parity
 from bench.cases import CASES, FORMS, PLAIN
 from tests.support import DEVICE, WITH_TEMPERATURE, assert_near, make, run
 from wcl_kernels import tiles
+from wcl_kernels.gpu.host.launch import watched
 from wcl_kernels.tiled import sweeps
 
 
@@ -112,12 +113,12 @@ def test_errors_of_single_anchors_do_not_cancel():
     assert errors == pytest.approx((0, 0.1, 0))
 
 
-@pytest.mark.parametrize("allowance", [0, 2**17, 2**26])
+@pytest.mark.parametrize("workspace", [0, 2**17, 2**26])
 @pytest.mark.parametrize("t", [0.5, 0.01])
-def test_pulls_made_in_the_forward_pass_from_kept_or_new_tiles(any_case, t, allowance, monkeypatch):
-    monkeypatch.setattr(sweeps, "ALLOWANCE", allowance)
+def test_pulls_made_in_the_forward_pass_from_kept_or_new_tiles(any_case, t, workspace):
     inputs = make(any_case, rows_for(any_case, 150), 24, dtype=torch.float64)
-    assert_near(run(any_case, inputs, t, backend="torch"), run(any_case, inputs, t, backend="reference"), 1e-11)
+    found = run(any_case, inputs, t, backend="torch", workspace=workspace)
+    assert_near(found, run(any_case, inputs, t, backend="reference"), 1e-11)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -244,6 +245,29 @@ def test_a_tiny_loss_keeps_its_digits(name, backend):
     t = 0.01 if name == "siglip" else 0.025
     assert 0 < case(inputs, t, backend=backend, **options) < 1e-10
     parity.check(case, inputs, t, backend, "exact", **options)
+
+
+@pytest.mark.parametrize("factor", [1e-12, 1.0, 2.0**40])
+@pytest.mark.parametrize("side", [1.0, -1.0])
+@pytest.mark.parametrize("name", ["nt-xent", "nt-xent-ids", "clip-masked", "logsumexp"])
+def test_the_plain_softmax_needs_no_maxima_down_to_a_temperature_of_0_015(name, side, factor, backend):
+    """Cosines near 1 and −1 take the sums to both ends of float32, and the upstream gradient must not pass them."""
+    case = CASES[name]
+    inputs = make(case, 20, 40)
+    for x, sign in zip((inputs[name] for name in case.inputs), (1.0, side), strict=True):
+        x.detach().copy_(F.normalize(x.detach()) + sign)
+    upstream = torch.full((20 * case.anchors_per_row,), factor, device=DEVICE)
+    with watched(launches := []):
+        found = parity.evaluate(case, inputs, 0.015, upstream, backend=backend, precision="exact")
+    assert not any("shifted" in launch.description for launch in launches)
+    expected = parity.evaluate(case, parity.copies(inputs, torch.float64), 0.015, upstream, backend="reference")
+    assert_near(found, expected, parity.tolerance("exact", 0.015).gradient)
+
+
+def test_the_triangle_at_a_temperature_of_0_015():
+    with square_tiles(128), tiles.tuned(triangle_from=0, fast_from=(0, 0)), watched(launches := []):
+        parity.check(CASES["nt-xent"], make(CASES["nt-xent"], 165, 128, clustered=True), 0.015, "triton", "fast")
+    assert any("two_way_exp_bounded" in launch.description for launch in launches)
 
 
 @pytest.mark.parametrize(("t", "beta"), [(0.5, 10.0), (0.1, 10.0), (0.2, 0.3)])

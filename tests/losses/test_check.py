@@ -242,7 +242,7 @@ def test_bad_input():
 
 
 def test_memory_is_linear(monkeypatch):
-    monkeypatch.setattr(sweeps, "ALLOWANCE", 0)
+    monkeypatch.setattr(sweeps, "LEAST_ALLOWANCE", 0)
     for name in ("CPU_TILES", "DEVICE_TILES"):
         monkeypatch.setattr(sweeps, name, sweeps.TileSizes(256, 256, 256))
     steps = [functools.partial(check, wcl_fast.nt_xent_loss, *views(batch=n), backend="torch") for n in (256, 1024)]

@@ -16,10 +16,10 @@ def workspaces():
     run(CASES["nt-xent"], make(CASES["nt-xent"], 64, 8), backend="reference")
 
 
-def test_doubling_the_batch_at_most_doubles_the_memory_beyond_the_allowance(any_case, monkeypatch):
-    def peak(batch, allowance):
-        monkeypatch.setattr(sweeps, "ALLOWANCE", allowance)
-        return measure.peak_bytes(functools.partial(run, any_case, make(any_case, batch, 16), backend="torch"))
+def test_doubling_the_batch_at_most_doubles_the_memory_beyond_the_workspace(any_case, monkeypatch):
+    def peak(batch, workspace):
+        inputs = make(any_case, batch, 16)
+        return measure.peak_bytes(functools.partial(run, any_case, inputs, backend="torch", workspace=workspace))
 
     for name in ("CPU_TILES", "DEVICE_TILES"):
         monkeypatch.setattr(sweeps, name, sweeps.TileSizes(256, 128, 256))
@@ -42,4 +42,4 @@ def test_the_measure_sees_quadratic_memory():
 
 @pytest.mark.parametrize("name", SUMS)
 def test_the_primitive_is_linear_too(name, monkeypatch):
-    test_doubling_the_batch_at_most_doubles_the_memory_beyond_the_allowance(CASES[name], monkeypatch)
+    test_doubling_the_batch_at_most_doubles_the_memory_beyond_the_workspace(CASES[name], monkeypatch)

@@ -8,10 +8,13 @@ import wcl_fast
 from bench import parity
 from bench.cases import CASES
 from bench.timing import measure
+from bench.work import work_of
 from tests.losses.test_accuracy import square_tiles
 from tests.support import DEVICE, assert_near, make, outputs
+from tests.support.text import text_pairs
 from wcl_fast import op
 from wcl_kernels import tiles
+from wcl_kernels.gpu.host.launch import watched
 
 BATCH, WIDTH = 300, 264
 PART = 2 * 256 * 512  # bytes for 256 anchors against BATCH candidates, as the kernels pad them
@@ -111,6 +114,41 @@ def test_awkward_batches(kind, name, workspace):
     assert_accurate(case, towers(case, first, second + 0.1 * unit_rows(4)), t, workspace=workspace)
 
 
+@pytest.mark.parametrize("workspace", WORKSPACES.values(), ids=WORKSPACES)
+@pytest.mark.parametrize(("name", "t"), [("info-nce", 0.01), ("clip", 0.07)])
+def test_embeddings_of_texts(name, t, workspace):
+    case = CASES[name]
+    assert_accurate(case, towers(case, *(x.to(DEVICE) for x in text_pairs(BATCH))), t, workspace=workspace)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("spread", [0.0, 1.5], ids=["even", "uneven"])
+@pytest.mark.parametrize(("name", "width"), [("info-nce-dot", 384), ("clip-dot", 384), ("info-nce-dot", 96)])
+def test_dot_products_are_nearer_the_truth_than_the_dense_formula_under_autocast(name, width, spread, dtype):
+    """Uneven rows differ in length by a factor of some thousands."""
+    case, lengths = CASES[name], torch.randn(2, BATCH, 1, generator=torch.Generator().manual_seed(0)).mul(spread).exp()
+    rows = [
+        (F.normalize(x[:, :width]) * length).to(DEVICE) for x, length in zip(text_pairs(BATCH), lengths, strict=True)
+    ]
+    inputs = towers(case, *rows)
+
+    def dense(first, second):
+        logits, target = first @ second.T * 10, torch.arange(BATCH, device=DEVICE)
+        directions = [logits, logits.T] if name == "clip-dot" else [logits]
+        return torch.cat([F.cross_entropy(each, target, reduction="none") for each in directions])
+
+    def results(losses, given):
+        return losses.detach(), torch.cat(torch.autograd.grad(1024 * losses.mean(), list(given.values())))
+
+    precise = parity.copies(inputs, torch.float64)
+    expected = results(dense(*precise.values()), precise)
+    with torch.autocast(DEVICE, dtype), watched(launches := []):
+        ours, theirs = case(inputs, 0.1, backend="triton", reduction="none"), dense(*inputs.values())
+    assert any(launch.rounds for launch in launches)
+    for found, rounded, true in zip(results(ours, inputs), results(theirs, inputs), expected, strict=True):
+        assert parity.relative(found, true) < parity.relative(rounded, true)
+
+
 def test_a_weight_function_decides_alike_in_both_sweeps():
     """Many cosines lie within an int16 step of the threshold. A pair that only one sweep counted would stand out."""
     axes = torch.eye(WIDTH, device=DEVICE)
@@ -177,6 +215,17 @@ def test_memory_grows_by_at_most_the_workspace_and_not_under_no_grad(name, backe
 
     assert 0.99 * PART <= held(PART) - held(0) <= PART
     assert peak_without_gradients(None) < peak_without_gradients(0) + PART / 4
+
+
+@pytest.mark.parametrize("name", ["info-nce", "clip"])
+def test_ten_times_the_batch_takes_at_most_ten_times_the_memory(name):
+    """The kernels allocate nothing, so they need not run."""
+
+    def peak(batch):
+        inputs = CASES[name].unwritten(batch, WIDTH)
+        return measure.peak_bytes(lambda: work_of(lambda: CASES[name](inputs, backend="triton").backward()))
+
+    assert 4096 * 8192 < peak(40960) / 10 <= 1.02 * peak(4096)
 
 
 @pytest.mark.parametrize(

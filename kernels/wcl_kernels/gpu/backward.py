@@ -218,7 +218,7 @@ def _plan_on_chip(tiling: Tiling, sweeps: dict[Sweep, TileConfig]) -> BackwardPl
 
 
 def _plan_stored(tiling: Tiling, depth: int) -> BackwardPlan:
-    tiles_by_block = {}
+    tiles_by_block: dict[Block, TileConfig] = {}
     for sweep in tiling.backward_sweeps(share_blocks=True):
         for part, rows in tiling.parts(sweep, range(len(sweep.rows.own))).items():
             tile = tiling.tile("backward", tiling.loss.sums, part)
