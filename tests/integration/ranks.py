@@ -305,7 +305,8 @@ def scenarios():
         yield "tiles", many_tiles, arguments
     for name in ("info-nce-queue", "info-nce-masked", "info-nce-dot", "clip-masked", "clip-same-id", "siglip"):
         yield "rectangle", one_rectangle, (name, "torch", 264)
-        yield "rectangle", one_rectangle, (name, "triton", 264, SIZES, "fast")
+        sizes = SIZES if "queue" in name else tuple(20 * size for size in SIZES)  # over which rounding averages out
+        yield "rectangle", one_rectangle, (name, "triton", 264, sizes, "fast")
     for name in ("info-nce-guided", "info-nce-moco", "clip-dot", "siglip-same-id"):
         yield "rectangle", per_anchor, (CASES[name], "triton", SIZES, 136 if WORLD == 2 else 264)
     if WORLD == 2:

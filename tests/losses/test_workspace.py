@@ -127,10 +127,8 @@ def test_embeddings_of_texts(name, t, workspace):
 def test_dot_products_are_nearer_the_truth_than_the_dense_formula_under_autocast(name, width, spread, dtype):
     """Uneven rows differ in length by a factor of some thousands."""
     case, lengths = CASES[name], torch.randn(2, BATCH, 1, generator=torch.Generator().manual_seed(0)).mul(spread).exp()
-    rows = [
-        (F.normalize(x[:, :width]) * length).to(DEVICE) for x, length in zip(text_pairs(BATCH), lengths, strict=True)
-    ]
-    inputs = towers(case, *rows)
+    rows = F.normalize(torch.stack(list(text_pairs(BATCH)))[:, :, :width], dim=2) * lengths / lengths.max().sqrt()
+    inputs = towers(case, *rows.to(DEVICE))
 
     def dense(first, second):
         logits, target = first @ second.T * 10, torch.arange(BATCH, device=DEVICE)

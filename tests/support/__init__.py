@@ -58,7 +58,8 @@ def assert_near(found, expected, tolerance=2e-5):
     """Each tensor is within `tolerance` of its counterpart, relative to that one's norm."""
     for a, b in zip(found, expected, strict=True):
         assert a.shape == b.shape
-        assert (a.double() - b.double()).norm() <= tolerance * b.double().norm() + 1e-30
+        error, size = (a.double() - b.double()).norm(), b.double().norm()
+        assert error <= tolerance * size + 1e-30, f"off by {error:.2g}, for {tuple(a.shape)} numbers of norm {size:.2g}"
 
 
 def python(*arguments, interpret=False, first_on_path=(), **variables):

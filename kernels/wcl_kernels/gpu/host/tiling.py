@@ -15,7 +15,7 @@ from wcl_kernels.tiles import TileConfig
 SWEEP_SIZES = ["row_start", "row_count", "lowest_column", "column_count", "diagonal", "views"]
 SWEEP_SIZES += ["first_row", "first_column", "end_column"]
 _NO_DIAGONAL = 2**30
-_WITHOUT_PRODUCT = TileConfig(64, 128, 64, 8, 1)  # memory limits such a sweep, on any GPU and with any tile
+_WITHOUT_PRODUCT = TileConfig(32, 128, 64, 8, 1)  # memory limits such a sweep, so one tile serves every GPU
 
 
 class Window(NamedTuple):
@@ -121,7 +121,7 @@ class Tiling(Problem):
         if self.stores_dlogits or self.loss.by_id:
             return 8
         if sweep.kept:
-            return 8 if direction == "two-way" or self.is_ruled(sweep) else 4
+            return 8 if self.is_ruled(sweep) else 4
         return (2 if sweep.rows.anchors else 4) if direction == "backward" and tile.columns == 256 else 1
 
     def tile_keys(self, direction: str, sweep_pass: Pass, sweep: Sweep) -> list[str]:
