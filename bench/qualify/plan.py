@@ -35,7 +35,9 @@ def _parity(case: str, tiny: bool) -> list[Task]:
     if case in ("wcl", "siglip"):
         tasks.append(("scalar_gradients", {"case": case, "batch": batch}))
         tasks += [("accuracy", tasks[0][1] | {"dtype": dtype}) for dtype in ("float16", "bfloat16")[: 1 if tiny else 2]]
-    if case in ("wcl", "clip") and not tiny:
+    if case in ("info-nce-queue", "info-nce-dot", "clip"):
+        tasks.append(("kept_cosines", {"case": case, "batch": batch}))
+    if case in ("wcl", "info-nce", "clip") and not tiny:
         tasks.append(("graph_capture", {"case": case, "batch": batch, "width": 768}))
     return tasks
 
@@ -58,7 +60,7 @@ def _races(workloads: list[Workload], timed: bool, tiny: bool) -> list[list[Task
 def _trials(tiny: bool, timed: bool) -> list[list[Task]]:
     """One group for each sweep of each workload. The workloads differ in the table keys that they use."""
     grid = [("wcl", 128, True, 3), ("wcl", 128, False, 2), ("siglip", 768, False, 1), ("nt-xent", 128, True, 2)]
-    grid += [("clip", 768, False, 2), ("wcl", 256, True, 3)]
+    grid += [("info-nce", 768, False, 1), ("clip", 768, False, 3), ("wcl", 256, True, 3)]
     return [
         [
             ("tile_trial", {"workload": work, "triangle": triangle, "sweep": sweep, "candidate": n, "timed": timed})

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,6 +65,23 @@ def accuracy(
     if not _same_bits(first, second):
         raise AssertionError("a second call gave other bits")
     return errors._asdict()
+
+
+def kept_cosines(case: str, batch: int) -> Record:
+    """The mean loss of wide rows, with a workspace for none, some or all of the anchors."""
+    inputs, record = _inputs(case, batch, 768, 0.07), {}
+    loss = functools.partial(CASES[case], temperature=0.07)
+    expected = measure.outputs(functools.partial(loss, backend="reference"), parity.copies(inputs, torch.float64))
+    for precision, workspace in itertools.product(("fast", "exact"), (0, 3 * 2**20, None)):
+        found = measure.outputs(
+            functools.partial(loss, backend="triton", precision=precision, workspace=workspace), inputs
+        )
+        error = record[f"{precision}, {workspace}"] = max(
+            parity.relative(found[name], x) for name, x in expected.items()
+        )
+        if not error <= parity.tolerance(precision, 0.07).gradient:
+            raise AssertionError(f"{precision} with workspace={workspace} is off by {error:.2g}")
+    return record
 
 
 def _against_float64(case: str, inputs: dict[str, Tensor], upstream: Tensor) -> Record:

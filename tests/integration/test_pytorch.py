@@ -240,10 +240,11 @@ def test_a_module_pickled_before_it_had_a_memory_bank():
     assert pickle.loads(pickle.dumps(module))(**inputs) == wcl_fast.nt_xent_loss(**inputs)
 
 
-def test_the_kernels_never_wait_for_the_device_or_have_a_size_that_depends_on_data(any_case):
+@pytest.mark.parametrize("width", [8, 264])
+def test_the_kernels_never_wait_for_the_device_or_have_a_size_that_depends_on_data(any_case, width):
     """Either would prevent CUDA-graph capture. Only tensors on the CPU are read, by their checks."""
     t = torch.tensor(0.3, device=DEVICE, requires_grad=True)
-    inputs = make(any_case, 6, 8)
+    inputs = make(any_case, 6, width)
     with mock.patch("wcl_fast.checks._is_readable", return_value=False), Operators() as ran:
         run(any_case, inputs, t, backend="triton")
     blocking = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh", "bincount"}

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import wcl_fast
+from bench import parity
 from tests.integration.peers import (
     ONE_WORKER,
     assert_examples_run,
@@ -21,8 +22,11 @@ from tests.integration.peers import (
     peer,
     ranking_losses,
 )
-from tests.support import assert_near, python
+from tests.support import DEVICE, assert_near, python
+from tests.support.text import text_pairs
 from wcl_fast.selfcheck.recording import record
+from wcl_kernels import tiles
+from wcl_kernels.gpu.host.launch import watched
 
 pytestmark = ONE_WORKER
 
@@ -64,6 +68,30 @@ def test_each_option(directions, similarity, scale, count):
     for mode in MODES:
         options = {"scale": scale, "similarity_fct": similarity, "hardness_mode": mode, "hardness_strength": 5.0}
         compare(*from_embeddings(**options, **directions), *columns(count))
+
+
+@pytest.mark.parametrize(("similarity", "scale"), [("cos_sim", 20.0), ("dot_score", 1.0)])
+def test_both_directions_of_a_large_batch_share_a_product(similarity, scale, monkeypatch):
+    monkeypatch.setattr("wcl_fast.integrations.ranking.SHARES_FROM", 1)
+    similarity = getattr(peer("sentence_transformers.util"), similarity)
+    ours, theirs = from_embeddings(scale=scale, similarity_fct=similarity, **BOTH_WAYS)
+    assert [call.function.__name__ for call in record(ours, columns(4), {}).calls] == ["clip_loss", "logsumexp"]
+    compare(ours, theirs, *columns(4))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_hardness_mode_is_fast_and_nearer_the_truth_than_the_original_under_autocast(dtype):
+    ours, theirs = from_embeddings("triton", hardness_mode="in_batch_negatives", hardness_strength=9.0)
+    given = [x.to(DEVICE).requires_grad_() for x in text_pairs(200)]
+    precise = [x.detach().double().requires_grad_() for x in given]
+    with tiles.tuned(fast_from=(0, 0)), torch.autocast(DEVICE, dtype), watched(launches := []):
+        losses = ours(*given), theirs(*given)
+    assert any(launch.rounds for launch in launches)
+    found, rounded, true = (
+        torch.cat(torch.autograd.grad(1024 * loss, x))
+        for loss, x in zip((*losses, theirs(*precise)), (given, given, precise), strict=True)
+    )
+    assert parity.relative(found, true) < parity.relative(rounded, true)
 
 
 def test_hard_negatives_may_be_fewer_than_the_queries_without_doc_to_doc():

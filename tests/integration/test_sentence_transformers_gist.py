@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import wcl_fast
+from bench.retrieval import GIST
 from bench.timing import implementations
-from bench.timing.gist import GIST
 from tests.integration.peers import (
     ONE_WORKER,
     Table,

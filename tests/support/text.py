@@ -5,13 +5,15 @@ import os
 import re
 from pydoc_data.topics import topics
 
-import torch
-
 from bench.cases import CASES
 
 
-@functools.cache
 def text_pairs(rows):
+    return [x.clone() for x in _text_pairs(rows)]
+
+
+@functools.cache
+def _text_pairs(rows):
     """Clustered random rows. If WCL_TEST_TEXT_MODEL names a model, its embeddings of neighbouring sentences instead."""
     name = os.environ.get("WCL_TEST_TEXT_MODEL")
     if not name:
@@ -19,6 +21,5 @@ def text_pairs(rows):
     from sentence_transformers import SentenceTransformer
 
     sentences = re.split(r"(?<=\.) (?=[A-Z])", " ".join(" ".join(topics.values()).split()))  # of Python's own manual
-    with torch.inference_mode():
-        both = SentenceTransformer(name, device="cpu").encode(sentences[: 2 * rows], convert_to_tensor=True)
-    return both[0::2].clone(), both[1::2].clone()
+    both = SentenceTransformer(name, device="cpu").encode(sentences[: 2 * rows], convert_to_tensor=True)
+    return both[0::2], both[1::2]
