@@ -105,7 +105,7 @@ def _group(name: str) -> Any:
 
 def _reduce_scatter(total: Tensor, parts: Tensor, group: Any) -> None:
     """Newer releases of PyTorch have renamed it, and warn of the old name."""
-    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(total, parts, group=group)
+    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(total, parts, group=group)
 
 
 def _gather(local: Tensor, group_name: str, rank: int, counts: list[int]) -> Tensor:

@@ -80,7 +80,8 @@ def keys(
     """Table keys for a launch, most specific first. `direction` is "forward", "two-way" or "backward".
 
     A `ruled` launch, with a mask, ids or weights, needs more registers, and so has tiles of its own. A `laden` one
-    needs more again, because it also loads the stats of a weight function. So does one whose cosines are `kept`.
+    needs more again, because it also loads the stats of a weight function, or sums both ways under both a mask and ids.
+    So does one whose cosines are `kept`.
     """
     size = "128" if width <= 128 else "256" if width <= 256 and not exact else "wide"
     general = f"{direction} {'exact' if exact else 'fast'} {size} {('one', 'two')[encoders - 1]}"

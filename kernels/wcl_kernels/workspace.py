@@ -9,8 +9,9 @@ import torch
 
 from wcl_kernels.maths import LOSSES
 from wcl_kernels.problem import Request, Shapes, padded, side_sizes, sides_needing_grad
+from wcl_kernels.tiles import RESIDENT_WIDTHS
 
-WIDE_FROM = 257  # dimensions
+WIDE_FROM = RESIDENT_WIDTHS[-1] + 1  # dimensions; the kernels stream such rows on every GPU
 BYTES_PER_CANDIDATE = 8 * 2**10  # by default; as int16, that holds 4096 anchors
 MOST_BYTES = 2 * 2**30  # by default
 MOST_COLUMNS = 2**23  # so that an offset within a tile fits in 32 bits
@@ -37,6 +38,8 @@ def workspace_bytes(request: Request, columns: int) -> Any:
 def what_fits(request: Request, shapes: Shapes, padding: int, pair_bytes: int) -> Kept | None:
     """None if the call keeps nothing. A symmetric one saves more by visiting half of its pairs."""
     if shapes.width < WIDE_FROM or request.layout.symmetric or LOSSES[request.loss].first_pass:
+        return None
+    if shapes.sharded and not request.one_rectangle:
         return None
     if not any(sides_needing_grad(request.layout, request.wanted, shapes.negatives is not None)):
         return None

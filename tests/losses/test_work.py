@@ -1,10 +1,14 @@
 """Each loss makes only the B×B×D products that it needs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+import wcl_fast
 from bench import work
-from bench.cases import CASES
+from bench.cases import CASES, doubted_by_the_guide
+from bench.offline.host import counted_launches
 from tests.support import make
 from wcl_kernels import tiles
 from wcl_kernels.tiled import sweeps
@@ -75,6 +79,24 @@ def test_the_table_of_work(name):
 @pytest.mark.parametrize("name", ["InfoNCE", "InfoNCE, learnt temperature", "SigLIP"])
 def test_three_products_at_any_batch_size(name, batch):
     assert work.ours(work.ROWS[name], batch, 320).products == 3
+
+
+def test_no_grid_passes_cudas_limit():
+    """A band takes all its candidates in one launch."""
+    from wcl_kernels.gpu.host.launch import Launch
+
+    query, key, negatives = torch.empty(256, 264), torch.empty(256, 264), torch.empty(1, 264).expand(2**21, -1)
+    guide, grids = [x[:, :1] for x in (query, key, negatives)], []
+    with (
+        tiles.tuned(fast_from=(0, 0), tiles={"*": tiles.TileConfig(128, 16, 64, 8, 3)}),
+        counted_launches(),
+        mock.patch.object(Launch, "__call__", lambda launch, *arguments: grids.append(launch.grid)),
+        mock.patch("wcl_kernels.gpu.plan.aligned", lambda *values: values),
+        mock.patch("wcl_fast.call.Call.nan_unless_finite"),
+    ):
+        options = {"pair_weight": doubted_by_the_guide, "guide": guide, "backend": "triton", "precision": "fast"}
+        wcl_fast.info_nce_loss(query.requires_grad_(), key, negatives, **options)
+    assert max(grid[1] for grid in grids) == 65535
 
 
 def test_exact_precision_makes_few_launches_without_a_workspace_too():

@@ -122,12 +122,15 @@ def test_embeddings_of_texts(name, t, workspace):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("spread", [0.0, 1.5], ids=["even", "uneven"])
+@pytest.mark.parametrize("kind", ["even", "uneven", "offset"])
 @pytest.mark.parametrize(("name", "width"), [("info-nce-dot", 384), ("clip-dot", 384), ("info-nce-dot", 96)])
-def test_dot_products_are_nearer_the_truth_than_the_dense_formula_under_autocast(name, width, spread, dtype):
-    """Uneven rows differ in length by a factor of some thousands."""
+def test_dot_products_are_nearer_the_truth_than_the_dense_formula_under_autocast(name, width, kind, dtype):
+    """Uneven rows differ in length by a factor of thousands. Offset ones are long, and have tiny cosines."""
+    spread = 1.5 if kind == "uneven" else 0.0
     case, lengths = CASES[name], torch.randn(2, BATCH, 1, generator=torch.Generator().manual_seed(0)).mul(spread).exp()
     rows = F.normalize(torch.stack(list(text_pairs(BATCH)))[:, :, :width], dim=2) * lengths / lengths.max().sqrt()
+    if kind == "offset":
+        rows[:, :, :2] = 300 * torch.eye(2)[:, None]
     inputs = towers(case, *rows.to(DEVICE))
 
     def dense(first, second):

@@ -22,6 +22,7 @@ from wcl_kernels.gpu.host.variants import pairs_variant, sloped_terms
 from wcl_kernels.problem import BySide, Sweep, padded
 from wcl_kernels.tiles import TileConfig
 
+_LONGEST_GRID = 2**16 - 1  # CUDA's limit on the second axis; past it, a program takes several tiles
 _DEPTH = 64  # for a tile that the table keeps on chip, where the dlogits must be stored all the same
 
 
@@ -182,7 +183,7 @@ def _launch(tiling: Tiling, sweep: Sweep, tile: TileConfig, grid: tuple[int, int
 
 def _block_launch(tiling: Tiling, block: Block, tile: TileConfig, **placing: Any) -> Launch:
     placing |= {"first_row": block.rows.start, "first_column": block.columns.start, "end_column": block.columns.stop}
-    grid = (len(block.rows) // tile.rows, len(block.columns) // tile.columns)
+    grid = (len(block.rows) // tile.rows, min(len(block.columns) // tile.columns, _LONGEST_GRID))
     return _launch(tiling, block.sweep, tile, grid, **placing)
 
 

@@ -1,9 +1,12 @@
 """Cosines that the forward sweep keeps, so that the backward one need not multiply again.
 
 One is kept as an int16, in steps of 1/STEPS. That has no problem of range, whatever the temperature and the weights.
-Rows that are not normalised keep their true cosine too, so a short row loses nothing beside a long one. The forward
-sweep goes on with the rounded value. Both sweeps then see the same pair: the dlogits add up as the loss's terms did,
-and a weight function decides alike. An exact dot product is kept whole, as two halves of its bits.
+Rows that are not normalised keep their true cosine too, so a short row loses nothing beside a long one. Their logits
+can rest on the last digits of a tiny cosine, so its steps are kept as a float16. An exact dot product is kept whole, as
+two halves of its bits.
+
+The forward sweep goes on with the rounded value. Both sweeps then see the same pair: the dlogits add up as the loss's
+terms did, and a weight function decides alike.
 """
 
 import triton
@@ -68,15 +71,15 @@ def keep(
         bits = main.to(tl.int32, bitcast=True)
         tl.store(places, (bits >> 16).to(tl.int16))
         tl.store(places + half_size(window), bits.to(tl.int16))
-    else:
-        if PAIRS.lengths_row is not None:
-            of_columns = _column_lengths(columns, stride, main.shape[1], PAIRS)
-            main *= of_columns.inverse
+    elif PAIRS.lengths_row is None:
         shifted = main * rows.inverse + ROUNDER
         tl.store(places, shifted.to(tl.int32, bitcast=True).to(tl.int16))
         main = (shifted - ROUNDER) * rows.step
-        if PAIRS.lengths_row is not None:
-            main *= of_columns.step
+    else:
+        of_columns = _column_lengths(columns, stride, main.shape[1], PAIRS)
+        steps = (main * of_columns.inverse * rows.inverse).to(tl.float16)
+        tl.store(places, steps.to(tl.int16, bitcast=True))
+        main = steps.to(tl.float32) * rows.step * of_columns.step
     return Dots(main, dots.guide, dots.same_id, dots.columns)
 
 
@@ -96,8 +99,9 @@ def load(
     if PAIRS.exact:
         high, low = tl.load(places).to(tl.int32), tl.load(places + half_size(window)).to(tl.int32)
         main = (high << 16 | low & 0xFFFF).to(tl.float32, bitcast=True)
-    else:
+    elif PAIRS.lengths_row is None:
         main = tl.load(places).to(tl.float32) * rows.step
-        if PAIRS.lengths_row is not None:
-            main *= _column_lengths(columns, stride, BLOCK_N, PAIRS).step
+    else:
+        steps = tl.load(places).to(tl.float16, bitcast=True)
+        main = steps.to(tl.float32) * rows.step * _column_lengths(columns, stride, BLOCK_N, PAIRS).step
     return main

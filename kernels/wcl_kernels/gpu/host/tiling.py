@@ -130,6 +130,7 @@ class Tiling(Problem):
         widest = max(self.width, self.guide_width)
         encoders = 2 if self.guide_width and not self.takes_one_encoder(direction, sweep_pass) else 1
         ruled, laden = self.is_ruled(sweep), any(self.ties) or self.shapes.values > 0
+        laden |= direction == "two-way" and self.has_copies and sweep.ids and not sweep.kept
         name = sweep_pass.name
         return tiles.keys(direction, name, self.bounded, self.exact, widest, encoders, ruled, laden, sweep.kept)
 
