@@ -27,8 +27,8 @@ NARROW_CASES = ("wcl", "nt-xent", "info-nce", "clip")  # their sweeps cover the 
 # "learnt" is a tensor. Its sweeps have the names and tiles of "low", but not always the same code.
 TEMPERATURES = {"ordinary": 0.5, "low": 0.01, "learnt": 0.5}
 # "small" keeps its cosines where it can. "large" takes the upper triangle, and has no room to keep any. "sharded" is
-# one rank's part, with a loss for each anchor.
-BATCHES = ("small", "large", "sharded")
+# one rank's part, with a loss for each anchor, and "crowded" is that with no room.
+BATCHES = ("small", "large", "sharded", "crowded")
 _COLUMNS = (
     "Target",
     "Kernel",
@@ -58,15 +58,17 @@ class Scenario(NamedTuple):
 
 def run(scenario: Scenario, device: str = "cpu") -> None:
     """One forward and backward pass through the public API, for a stand-in driver to record."""
-    case, sharded = WITH_COMPOSED[scenario.case], scenario.batch == "sharded"
+    case, sharded = WITH_COMPOSED[scenario.case], scenario.batch in ("sharded", "crowded")
     dtype = torch.bfloat16 if scenario.precision == "fast" else torch.float32
     inputs = case.make(20, scenario.width, dtype=dtype, device=device)
     t = TEMPERATURES[scenario.temperature]
     temperature = torch.tensor(t, requires_grad=True) if scenario.temperature == "learnt" else t
     options: dict[str, Any] = {"backend": "triton", "precision": scenario.precision}
     options |= {"gather_distributed": sharded, "even_batches": True}
-    if case.trained and scenario.batch != "small":
-        options |= {"workspace": 0} if not sharded else {"reduction": "none"} if case.name in CASES else {}
+    if scenario.batch in ("large", "crowded"):
+        options["workspace"] = 0
+    if sharded and case.trained and case.name in CASES:
+        options["reduction"] = "none"
     # A small batch stands in for the real one: sizes are run-time arguments, and only these limits select kernels.
     limits = tiles.tuned(fast_from=(0, 0), triangle_from=0 if scenario.batch == "large" else 2**30)
     with limits, last_of(2 if sharded else 1):

@@ -93,7 +93,7 @@ def choose(present: TileConfig, times: Mapping[TileConfig, float], sweep_time: f
 
 def _best_tile(table: dict[str, TileConfig], key: str, users: Sequence[audit.Scenario]) -> TileConfig | None:
     """The fastest candidate that passes the audit, if that is clearly faster than the present tile."""
-    workloads = list({user.case: user for user in users if user.batch != "sharded"}.values())
+    workloads = list({user.case: user for user in users if user.batch in ("small", "large")}.values())
     if not workloads:
         return None
     with _using(table) as keys:

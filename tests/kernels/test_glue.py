@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from bench import audit, parity, tune
 from bench.cases import CASES
+from bench.retrieval import WITH_COMPOSED
 from tests.support import DEVICE, ROOT, assert_near, make, run
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
@@ -61,7 +62,7 @@ def test_a_variants_key_covers_all_that_it_holds():
 
 def test_every_key_of_the_packaged_table_belongs_to_a_kernel():
     table, launched = json.loads(resources.files("wcl_kernels").joinpath("tiles.json").read_text()), set()
-    settings = itertools.product(CASES, (64, 256, 320), ("fast", "exact"), ("ordinary", "low"), audit.BATCHES)
+    settings = itertools.product(WITH_COMPOSED, (64, 256, 320), ("fast", "exact"), ("ordinary", "low"), audit.BATCHES)
     with mock.patch.object(Launch, "__call__"), mock.patch.object(runtime, "architecture", return_value=90):
         for setting in settings:
             with tune.recording_keys() as keys:

@@ -38,7 +38,7 @@ def gpu(monkeypatch):
         if is_backward:
             Gpu.tile = tile
             Gpu.now += {FASTEST: 0.5, FASTER: 0.7, AS_FAST: 0.99}.get(tile, 1.0)
-            arguments[-1].mul_(1.01 if tile == Gpu.wrong else 1)
+            arguments[self.kernel.arg_names.index("out")].mul_(1.01 if tile == Gpu.wrong else 1)
 
     def median_seconds(step, device, original=tuning.median_seconds):
         seconds = original(step, device, rounds=1)
