@@ -122,8 +122,9 @@ def test_the_full_plan_tries_only_sweeps_that_its_workloads_launch():
             tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30),
             tune.recording_keys() as launched,
             mock.patch("wcl_kernels.gpu.host.launch.Launch.__call__"),
+            mock.patch("wcl_kernels.gpu.host.products.multiply_halves"),
         ):
-            CASES[work.case](work._replace(batch=8).inputs(), backend="triton").backward()
+            CASES[work.case](CASES[work.case].unwritten(work.batch, work.width), backend="triton").backward()
         assert tried and tried <= set(range(len(launched)))
 
 
