@@ -14,6 +14,7 @@ from wcl_kernels import tiles
 from wcl_kernels.gpu.device import blocks, kept, limits, pairs
 from wcl_kernels.gpu.device.pairs import Constants, Dots, Source, Stats
 from wcl_kernels.gpu.device.records import as_mask
+from wcl_kernels.gpu.host import runtime
 from wcl_kernels.gpu.host.launch import Launch, ceil_div, kernel_name
 from wcl_kernels.gpu.host.products import Block, blocks_of, buffer_shape
 from wcl_kernels.gpu.host.tiling import SWEEP_SIZES, Tiling, visited_columns
@@ -177,6 +178,8 @@ def _launch(tiling: Tiling, sweep: Sweep, tile: TileConfig, grid: tuple[int, int
     )
     fixed = tiling.sweep_arguments(sweep, tile) | {"slot_stride": 0, "block_stride": 0, "adds": 0}
     fixed |= {"window": tiling.kept_window(sweep, 0), "band": None, "grad_acc_heights": None}
+    if tiling.loss.by_id and not tiling.multiplies("backward", sweep) and runtime.architecture() // 10 == 10:
+        fixed["maxnreg"] = 128  # or ptxas spills a register there, to fit more programs
     keys = tiling.tile_keys("backward", tiling.loss.sums, sweep)
     return Launch(_backward, grid, keys, **fixed | placing, VARIANT=variant)
 
