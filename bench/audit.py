@@ -13,12 +13,12 @@ import torch
 import triton
 
 from bench import estimate
-from bench.cases import CASES
 from bench.offline import counts
 from bench.offline.compiler import SHARED_KIB, TENSOR_MEMORY_COLUMNS, Launch, compiling
 from bench.offline.hazards import hazards
 from bench.offline.ranks import last_of
 from bench.retrieval import WITH_COMPOSED
+from wcl_fast.selfcheck.cases import CASES
 from wcl_fast.selfcheck.report import markdown
 from wcl_kernels import tiles
 

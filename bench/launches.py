@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from bench.cases import CASES, PLAIN
 from bench.offline.host import Step, dropped_launches, launches
 from bench.timing import implementations
+from wcl_fast.selfcheck.cases import CASES, PLAIN
 from wcl_fast.selfcheck.report import markdown
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from bench.cases import FORMS, PLAIN, SUMS
 from bench.timing import measure
+from wcl_fast.selfcheck.cases import FORMS, PLAIN, SUMS
 from wcl_fast.selfcheck.report import markdown
 
 LOSSES = PLAIN | FORMS | SUMS

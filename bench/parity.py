@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import wcl_fast
-from bench.cases import Case
 from wcl_fast.selfcheck.accuracy import OVER_DENSE, Errors, relative, tolerance, worst_anchor
+from wcl_fast.selfcheck.cases import Case
 
 DEBIASED = ("wcl_loss", "debiased_loss", "hard_negative_loss")
 

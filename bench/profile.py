@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from bench.cases import CASES, FORMS, PLAIN, SUMS
 from bench.timing import measure
 from wcl_fast.profiling import enable_nvtx, nvtx_range
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, SUMS
 
 
 def main(argv: Sequence[str] | None = None) -> None:

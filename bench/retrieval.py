@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.cases import CASES, RETRIEVAL, Case
-from wcl_fast.integrations.gist import Gist, gist_loss
-from wcl_fast.integrations.ranking import Hardness, Joint, Ranking, ranking_loss
-from wcl_fast.options import Common
+from wcl_fast._call.keywords import Common
+from wcl_fast.integrations._sentence_maths.gist import Gist, gist_loss
+from wcl_fast.integrations._sentence_maths.ranking import Hardness, Joint, Ranking, ranking_loss
+from wcl_fast.selfcheck.cases import CASES, RETRIEVAL, Case
 
 
 class _GistCase(Case):

@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench import retrieval
-from bench.cases import CASES, Case
 from bench.offline import compiler
 from bench.offline.host import Operators, counted_launches
 from bench.offline.model.step import trips_of
 from bench.offline.ranks import last_of
-from wcl_fast import baselines
+from wcl_fast.selfcheck import baselines
+from wcl_fast.selfcheck.cases import CASES, Case
 from wcl_fast.selfcheck.report import markdown
 from wcl_kernels.gpu.host import launch, products
 

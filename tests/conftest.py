@@ -12,8 +12,8 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
     interpreter.install()
 
-from bench.cases import CASES, FORMS, PLAIN
 from tests.support import DEVICE
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
 
 
 @pytest.fixture(params=PLAIN)

@@ -28,6 +28,7 @@ from wcl_fast.losses.rank import positive_rank
 from wcl_fast.losses.softmax import debiased_loss, hard_negative_loss, nt_xent_loss, wcl_loss
 from wcl_fast.losses.supervised import supcon_loss
 from wcl_fast.losses.towers import clip_loss, info_nce_loss, siglip_loss
+from wcl_fast.losses.weights import wcl_weights
 from wcl_fast.modules import (
     BiasAmplifyingLoss,
     DebiasedLoss,
@@ -41,7 +42,6 @@ from wcl_fast.modules import (
 )
 from wcl_fast.selfcheck.checking import check
 from wcl_fast.selfcheck.tuning import tune
-from wcl_fast.weights import wcl_weights
 
 __version__ = "0.2.0"
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast import checks
+from wcl_fast._call import validation
+from wcl_fast._call.keywords import Common
 from wcl_fast.losses.towers import clip_loss, siglip_loss
 from wcl_fast.modules import Loss
-from wcl_fast.options import Common
 from wcl_kernels.problem import Scalar
 
 _OTHER_LOGITS = (
@@ -136,7 +136,7 @@ class ClipLoss(_OpenClipLoss):
             **per_batch: `mask`, `ids` and `candidate_weight`, [B] each: see `wcl_fast`.
         """
         self._check_world()
-        bias = None if logit_bias is None else checks.OPTIONS["logit_bias"]("logit_bias", logit_bias)
+        bias = None if logit_bias is None else validation.OPTIONS["logit_bias"]("logit_bias", logit_bias)
         loss = clip_loss(image_features, text_features, logit_scale, **self.options(), **per_batch)
         if isinstance(bias, Tensor):
             # DDP expects a gradient for every parameter. Inductor may fold `0 * bias`, and so lose a NaN.

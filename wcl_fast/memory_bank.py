@@ -10,10 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wcl_fast import agreement, checks, distributed
+from wcl_fast._call import agreement, distributed, validation
+from wcl_fast._call.observing import observers
 from wcl_fast.losses.softmax import VIEWS
 from wcl_fast.losses.towers import info_nce_loss
-from wcl_fast.observing import observers
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs
 
@@ -28,15 +28,15 @@ def bank_of(size: BankSize, *, persistent: bool = False) -> "MemoryBank | None":
     allowed = "memory_bank_size must be 0, a number of rows K, or (K, width)"
     if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in shape):
         raise TypeError(f"{allowed}, got {size!r}")
-    if len(shape) not in (1, 2) or not 0 <= shape[0] <= checks.MAX_ROWS:
-        raise ValueError(f"{allowed} with K from 0 to {checks.MAX_ROWS}, got {size!r}")
-    checks.flag("persistent_bank", persistent)
+    if len(shape) not in (1, 2) or not 0 <= shape[0] <= validation.MAX_ROWS:
+        raise ValueError(f"{allowed} with K from 0 to {validation.MAX_ROWS}, got {size!r}")
+    validation.flag("persistent_bank", persistent)
     if shape[0] == 0:
         if persistent:
             raise ValueError(f"persistent_bank=True needs a memory bank, got memory_bank_size={size!r}")
         return None
-    if len(shape) == 2 and not 1 <= shape[1] <= checks.MAX_WIDTH:
-        raise ValueError(f"{allowed} with a width from 1 to {checks.MAX_WIDTH}, got {size!r}")
+    if len(shape) == 2 and not 1 <= shape[1] <= validation.MAX_WIDTH:
+        raise ValueError(f"{allowed} with a width from 1 to {validation.MAX_WIDTH}, got {size!r}")
     return MemoryBank(*map(int, shape), persistent=persistent)
 
 
@@ -121,7 +121,7 @@ class MemoryBank(nn.Module):
                     f"{name} cannot be used with a memory bank, which keeps only embeddings. "
                     "Keep a queue of your own, and pass it to info_nce_loss with in_batch=False"
                 )
-        checks.tensors(VIEWS, inputs)
+        validation.tensors(VIEWS, inputs)
         width = self.bank.shape[1]
         if width and width != inputs.first.shape[1]:
             raise ValueError(f"z1 must have the memory bank's width, {width}, got shape {tuple(inputs.first.shape)}")

@@ -8,10 +8,10 @@ from typing import Any, Self, Unpack, cast
 
 from torch import Tensor, nn
 
-from wcl_fast import checks, options
+from wcl_fast._call import keywords, validation
+from wcl_fast._call.keywords import Common
 from wcl_fast.losses import bias_amplifying, mined, softmax, supervised, towers
 from wcl_fast.memory_bank import BankSize, bank_of
-from wcl_fast.options import Common
 from wcl_fast.reference import PairWeight
 from wcl_kernels.problem import Scalar
 
@@ -22,8 +22,8 @@ class Loss(nn.Module):
     def __init__(self, common: Common, **own: Any) -> None:
         super().__init__()
         for name, value in own.items():
-            checks.option(name, value)
-        settings = own | options.complete(common)
+            validation.option(name, value)
+        settings = own | keywords.complete(common)
         self._option_names = tuple(settings)
         for name, value in settings.items():
             if isinstance(value, Tensor) and not value.requires_grad and not isinstance(value, nn.Parameter):
@@ -33,7 +33,7 @@ class Loss(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A module that was pickled before a common keyword existed gets its default."""
-        missing = {name: value for name, value in options.DEFAULTS.items() if name not in state["_option_names"]}
+        missing = {name: value for name, value in keywords.DEFAULTS.items() if name not in state["_option_names"]}
         super().__setstate__(missing | state | {"_option_names": (*state["_option_names"], *missing)})
 
     def options(self) -> dict[str, Any]:

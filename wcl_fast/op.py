@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wcl_fast.pair_weight import Symbol, apply
+from wcl_fast._call.pair_weight import Symbol, apply
 
 __all__ = ["abs", "exp", "log", "maximum", "minimum", "sigmoid", "sqrt", "where"]
 

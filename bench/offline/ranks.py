@@ -9,7 +9,7 @@ from unittest import mock
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast import distributed
+from wcl_fast._call import distributed
 
 
 @contextlib.contextmanager

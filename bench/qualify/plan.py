@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from bench.cases import CASES, FORMS, PLAIN, SUMS
 from bench.timing import implementations
 from bench.timing.measure import DEVICE, Workload
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, SUMS
 from wcl_kernels import tiles
 
 Task = tuple[str, dict[str, Any]]  # a function of `steps`, and its arguments

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from bench import parity
-from bench.cases import CASES, RANK
 from bench.timing import measure
 from bench.timing.measure import DEVICE, Outputs, Record, Workload
 from wcl_fast.selfcheck import tuning
+from wcl_fast.selfcheck.cases import CASES, RANK
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
 from wcl_kernels.gpu.host.candidates import candidates

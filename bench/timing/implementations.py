@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench import retrieval
-from bench.cases import CASES, PLAIN, Case
 from bench.timing import papers
-from wcl_fast import baselines
+from wcl_fast.selfcheck import baselines
+from wcl_fast.selfcheck.cases import CASES, PLAIN, Case
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
 

@@ -1,6 +1,6 @@
 """The two-view losses in the style of the papers' programs, which copy the negatives out with `masked_select`.
 
-They show what a user of those programs gains. The baselines to beat are in `wcl_fast.baselines`.
+They show what a user of those programs gains. The baselines to beat are in `wcl_fast.selfcheck.baselines`.
 """
 
 import math
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_fast.baselines import MARGIN, TAU_PLUS, TEMPERATURE
+from wcl_fast.selfcheck.baselines import MARGIN, TAU_PLUS, TEMPERATURE
 
 
 def _cosines(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

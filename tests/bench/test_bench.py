@@ -9,14 +9,14 @@ import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
 from bench import profile, tune
-from bench.cases import CASES, FORMS, RANK
 from bench.qualify import plan, steps, summary
 from bench.qualify import run as qualify
 from bench.timing import implementations, measure, report
 from bench.timing.measure import Workload
 from tests.support import DEVICE, ROOT, python
-from wcl_fast import backends, baselines
-from wcl_fast.selfcheck import timing
+from wcl_fast._call import backends
+from wcl_fast.selfcheck import baselines, timing
+from wcl_fast.selfcheck.cases import CASES, FORMS, RANK
 from wcl_kernels import tiles
 from wcl_kernels.tiled import plan as tiled
 from wcl_kernels.tiled import sweeps

@@ -16,12 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 import tests.conftest  # noqa: F401  (sets up the interpreter)
 import wcl_fast
 from bench import parity
-from bench.cases import CASES, FORMS, PLAIN
 from bench.offline.host import Operators
 from bench.work import work_of
 from tests.losses.test_logsumexp import draw, rows
 from tests.support import DEVICE, assert_near, gradients, make, run
 from wcl_fast.selfcheck import accuracy
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
 from wcl_kernels import tiles
 
 RANK, WORLD = int(sys.argv[1]), int(sys.argv[2])
@@ -164,7 +164,7 @@ def even_batches_in_one_graph(name, backend, width=8):
     def loss(x):
         return case(x, backend=backend, gather_distributed=True, even_batches=True)
 
-    with mock.patch("wcl_fast.checks._is_readable", return_value=False), Operators() as ran:
+    with mock.patch("wcl_fast._call.validation._is_readable", return_value=False), Operators() as ran:
         gradients(case, mine, loss(mine))
     assert backend == "torch" or not {"_local_scalar_dense", "lift_fresh"} & set(ran.names)
     torch.compiler.reset()

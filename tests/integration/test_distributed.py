@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import wcl_fast
-from bench.cases import CASES
 from tests.support import DEVICE, make, python
 from tests.support.two_ranks import LOOPBACK
+from wcl_fast.selfcheck.cases import CASES
 
 
 @pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(f"{n} ranks")) for n in (2, 3)])

@@ -158,7 +158,7 @@ def test_memory_is_linear_in_the_batch_and_the_queue(name, monkeypatch):
 
 
 def test_nt_xent_keeps_no_row_for_each_positive_pair(monkeypatch):
-    monkeypatch.setattr(peer("wcl_fast.integrations.label_losses"), "CHUNK_ELEMENTS", 2**15)
+    monkeypatch.setattr(peer("wcl_fast.integrations.pytorch_metric_learning._losses"), "CHUNK_ELEMENTS", 2**15)
     labels, embeddings = torch.arange(128) % 2, columns(1, 128, 256)[0].clone().requires_grad_()
     ours, _ = with_labels(both("NTXentLoss", "torch"), labels)
     ours(embeddings).backward()  # a first call also allocates workspaces

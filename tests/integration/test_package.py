@@ -83,7 +83,7 @@ def imports_by_module():
 
 def test_imports_run_one_way_and_in_no_circle():
     graph = imports_by_module()
-    assert "wcl_fast.call" in graph["wcl_fast.losses.softmax"]
+    assert "wcl_fast._call.call" in graph["wcl_fast.losses.softmax"]
     graphlib.TopologicalSorter({name: found for name, found in graph.items() if "train" not in name}).prepare()
     layers = ["wcl_kernels", "wcl_fast", "wcl_train"]
     for module, names in graph.items():

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import wcl_fast
-from bench.cases import CASES
 from tests.integration.peers import ONE_WORKER, compare, peer
 from tests.support import DEVICE, make
+from wcl_fast.selfcheck.cases import CASES
 
 pytestmark = [ONE_WORKER, pytest.mark.parametrize("backend", ["reference", "torch", "triton"])]
 

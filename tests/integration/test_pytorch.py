@@ -14,10 +14,11 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import wcl_fast
 from bench import parity
-from bench.cases import CASES, FORMS, PLAIN
 from bench.offline.host import Operators
 from tests.support import DEVICE, assert_near, gradients, make, run
-from wcl_fast import operators, profiling
+from wcl_fast import profiling
+from wcl_fast._call import custom_ops
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
 
 
 @pytest.fixture(autouse=True)
@@ -121,9 +122,9 @@ def test_opcheck(name, backend, learnt, reduction):
         return record
 
     with (
-        mock.patch("wcl_fast.autograd.is_traced", return_value=True),
-        mock.patch("wcl_fast.losses.mined.take_rows", spy(operators.take_rows)),
-        mock.patch.multiple(operators, forward_op=spy(operators.forward_op), backward_op=spy(operators.backward_op)),
+        mock.patch("wcl_fast._call.autograd.is_traced", return_value=True),
+        mock.patch("wcl_fast.losses.mined.take_rows", spy(custom_ops.take_rows)),
+        mock.patch.multiple(custom_ops, forward_op=spy(custom_ops.forward_op), backward_op=spy(custom_ops.backward_op)),
     ):
         case(make(case, 5, 8), t, backend=backend, reduction=reduction).sum().backward()
     assert calls
@@ -223,7 +224,7 @@ def test_batched_gradients_are_right_or_refused(name, backend, traced):
     inputs = make(case, 6, 8)
 
     def batched(backend):
-        with mock.patch("wcl_fast.autograd.is_traced", return_value=traced):
+        with mock.patch("wcl_fast._call.autograd.is_traced", return_value=traced):
             losses = case(inputs, reduction="none", backend=backend)
         return torch.autograd.grad(losses, inputs[case.inputs[0]], upstream, is_grads_batched=True)
 
@@ -245,7 +246,7 @@ def test_the_kernels_never_wait_for_the_device_or_have_a_size_that_depends_on_da
     """Either would prevent CUDA-graph capture. Only tensors on the CPU are read, by their checks."""
     t = torch.tensor(0.3, device=DEVICE, requires_grad=True)
     inputs = make(any_case, 6, width)
-    with mock.patch("wcl_fast.checks._is_readable", return_value=False), Operators() as ran:
+    with mock.patch("wcl_fast._call.validation._is_readable", return_value=False), Operators() as ran:
         run(any_case, inputs, t, backend="triton")
     blocking = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh", "bincount"}
     assert ran.names and not blocking & set(ran.names)
@@ -306,7 +307,7 @@ def test_cublas_sums_in_float32_whatever_the_user_allowed(monkeypatch):
 
 
 def is_exact(*inputs, **keywords):
-    with mock.patch("wcl_fast.autograd.evaluate") as evaluate:
+    with mock.patch("wcl_fast._call.autograd.evaluate") as evaluate:
         wcl_fast.nt_xent_loss(*inputs, **keywords)
     return evaluate.call_args.args[0].exact
 

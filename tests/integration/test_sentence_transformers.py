@@ -72,7 +72,7 @@ def test_each_option(directions, similarity, scale, count):
 
 @pytest.mark.parametrize(("similarity", "scale"), [("cos_sim", 20.0), ("dot_score", 1.0)])
 def test_both_directions_of_a_large_batch_share_a_product(similarity, scale, monkeypatch):
-    monkeypatch.setattr("wcl_fast.integrations.ranking.SHARES_FROM", 1)
+    monkeypatch.setattr("wcl_fast.integrations._sentence_maths.ranking.SHARES_FROM", 1)
     similarity = getattr(peer("sentence_transformers.util"), similarity)
     ours, theirs = from_embeddings(scale=scale, similarity_fct=similarity, **BOTH_WAYS)
     assert [call.function.__name__ for call in record(ours, columns(4), {}).calls] == ["clip_loss", "logsumexp"]

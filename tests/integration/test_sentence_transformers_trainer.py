@@ -10,7 +10,7 @@ import torch
 from tests.integration.peers import ONE_WORKER, peer, ranking_losses
 from tests.integration.peers_trainer import TRIPLETS, minilm, reset_accelerate, train
 from tests.support import DEVICE, assert_near
-from wcl_fast.integrations import ranking
+from wcl_fast.integrations._sentence_maths import ranking
 
 pytestmark = ONE_WORKER
 

@@ -11,12 +11,12 @@ import torch
 
 import wcl_fast
 from bench import parity
-from bench.cases import CASES, FORMS, PLAIN, RANK, SUMS
 from tests.losses import test_logsumexp, test_ties
 from tests.ptx_runner import running
 from tests.support import assert_near, outputs
 from tests.support.text import text_pairs
 from wcl_fast.selfcheck.calls import LossCall
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, RANK, SUMS
 from wcl_kernels import tiles
 from wcl_train.__main__ import main as wcl
 from wcl_train.training.metrics import read_metrics
@@ -202,7 +202,7 @@ def test_paths_of_a_training_run_give_the_torch_back_ends_losses_and_weights(tmp
 
     _, start = train("start", "--epochs", "0")
     expected_losses, expected_weights = train("torch", "--backend", "torch")
-    observing = mock.patch("wcl_fast.arguments.observers", [seen := WclSteps()])
+    observing = mock.patch("wcl_fast._call.arguments.observers", [seen := WclSteps()])
     with observing, running(90, rough=True) as log, tiles.tuned(triangle_from=0, splits=1):
         losses, weights = train("kernels", "--backend", "triton")
     kernels = [launch.kernel for launch in log.launches]

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from bench import audit
-from bench.cases import PLAIN
 from bench.offline import counts
 from bench.offline.compiler import Launch, Report
 from tests.support import INSTALLED, NEWEST, OLDEST, python
+from wcl_fast.selfcheck.cases import PLAIN
 from wcl_kernels import tiles
 
 FAST_WCL = "--case wcl --precision fast --temperature ordinary"
@@ -86,7 +86,7 @@ def test_launches_and_kernel_variants():
     script = """
 import json
 import torch
-from bench.cases import CASES
+from wcl_fast.selfcheck.cases import CASES
 from bench.launches import Setting
 from bench.offline.compiler import compiling
 from bench.offline.host import counted_launches, launches

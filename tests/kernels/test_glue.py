@@ -13,9 +13,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from bench import audit, parity, tune
-from bench.cases import CASES
 from bench.retrieval import WITH_COMPOSED
 from tests.support import DEVICE, ROOT, assert_near, make, run
+from wcl_fast.selfcheck.cases import CASES
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
 from wcl_kernels.gpu.host.launch import Launch

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from tests.support import DEVICE, assert_near
-from wcl_fast.arguments import checked_call
-from wcl_fast.call import Logits
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.call import Logits
 from wcl_fast.losses.softmax import VIEWS
 from wcl_kernels import op
 from wcl_kernels.gpu.device import op as triton_op

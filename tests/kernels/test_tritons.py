@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench.cases import CASES
 from tests.support import INSTALLED, NEWEST, OLDEST, ROOT, assert_near, make, python, run
-from wcl_fast import backends
+from wcl_fast._call import backends
+from wcl_fast.selfcheck.cases import CASES
 from wcl_kernels.gpu.host import launch, runtime
 
 GPU = torch.device("cuda", 5)
@@ -31,7 +31,7 @@ def test_the_interpreter_as_it_comes(triton):
     """Without this project's set-up, as in a user's own script."""
     script = """
 from bench import parity
-from bench.cases import CASES
+from wcl_fast.selfcheck.cases import CASES
 from wcl_kernels import tiles
 with tiles.tuned(triangle_from=0, fast_from=(0, 0)):
     for name in ("wcl", "clip", "bias"):

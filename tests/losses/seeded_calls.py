@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from bench.cases import FORMS, PLAIN
 from tests.support import make
+from wcl_fast.selfcheck.cases import FORMS, PLAIN
 
 CASES = list((PLAIN | FORMS).values())
 SHAPES = ("random", "clustered", "collapsed", "duplicated", "aligned")

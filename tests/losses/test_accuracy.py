@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from bench import parity
-from bench.cases import CASES, FORMS, PLAIN
 from tests.support import DEVICE, WITH_TEMPERATURE, assert_near, make, run
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host.launch import watched
 from wcl_kernels.tiled import sweeps

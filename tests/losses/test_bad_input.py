@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import wcl_fast
-from bench.cases import CASES
 from tests.support import WITH_TEMPERATURE, make, python
+from wcl_fast.selfcheck.cases import CASES
 
 BACKENDS = ["torch", "triton", "reference"]
 

@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import nn
 
 import wcl_fast
-from bench.cases import CASES, PLAIN
 from bench.timing import measure
 from tests.losses.seeded_calls import seeded_call
 from tests.support import DEVICE, make, python
 from wcl_fast import check, op
 from wcl_fast.selfcheck import accuracy, survey
+from wcl_fast.selfcheck.cases import CASES, PLAIN
 from wcl_kernels import tiles
 from wcl_kernels.gpu import finish
 from wcl_kernels.gpu import plan as gpu

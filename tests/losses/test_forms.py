@@ -9,8 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import wcl_fast
 from bench import parity
-from bench.cases import CASES
 from tests.support import DEVICE, assert_near, gradients, make, run
+from wcl_fast.selfcheck.cases import CASES
 
 every_backend = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 

@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
-from bench.cases import CASES, SUMS
 from bench.timing import measure
 from tests.support import DEVICE, make, run
+from wcl_fast.selfcheck.cases import CASES, SUMS
 from wcl_kernels.tiled import sweeps
 
 

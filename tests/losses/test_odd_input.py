@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from bench import parity
-from bench.cases import CASES
 from tests.support import DEVICE, assert_near, gradients, make, run
+from wcl_fast.selfcheck.cases import CASES
 
 SOFTMAX = ["wcl", "wcl-distance", "nt-xent", "dcl", "hcl", "info-nce", "clip", "supcon"]
 

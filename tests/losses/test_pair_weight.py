@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import wcl_fast
-from bench.cases import CASES
 from tests.support import DEVICE, assert_near, make
 from wcl_fast import op
-from wcl_fast.pair_weight import trace
+from wcl_fast._call.pair_weight import trace
+from wcl_fast.selfcheck.cases import CASES
 from wcl_kernels.problem import Inputs
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import wcl_fast
-from bench.cases import CASES
 from tests.support import DEVICE, ROOT, assert_near, make, run
+from wcl_fast.selfcheck.cases import CASES
 
 GOLDEN = json.loads((ROOT / "tests/data/published_losses.json").read_text())
 BACKENDS = ["reference", "torch", "triton"]

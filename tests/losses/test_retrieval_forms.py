@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 import wcl_fast
 from bench import parity
-from bench.cases import CASES
 from tests.support import DEVICE, assert_near, make
-from wcl_fast import backends, info_nce_loss, op
+from wcl_fast import info_nce_loss, op
+from wcl_fast._call import backends
+from wcl_fast.selfcheck.cases import CASES
 
 BACKENDS = ["torch", "triton", "reference"]
 

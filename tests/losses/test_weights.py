@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import wcl_fast
-from bench.cases import CASES
 from bench.timing import measure
 from tests.support import assert_near, make
+from wcl_fast.selfcheck.cases import CASES
 
 
 @pytest.mark.parametrize("difficulty", ["similarity", "distance"])

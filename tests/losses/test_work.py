@@ -7,9 +7,9 @@ import torch
 
 import wcl_fast
 from bench import work
-from bench.cases import CASES, doubted_by_the_guide
 from bench.offline.host import counted_launches
 from tests.support import make
+from wcl_fast.selfcheck.cases import CASES, doubted_by_the_guide
 from wcl_kernels import tiles
 from wcl_kernels.tiled import sweeps
 
@@ -97,7 +97,7 @@ def test_no_grid_passes_cudas_limit():
         counted_launches(),
         mock.patch.object(Launch, "__call__", lambda launch, *arguments: grids.append(launch.grid)),
         mock.patch("wcl_kernels.gpu.plan.aligned", lambda *values: values),
-        mock.patch("wcl_fast.call.Call.nan_unless_finite"),
+        mock.patch("wcl_fast._call.call.Call.nan_unless_finite"),
     ):
         options = {"pair_weight": doubted_by_the_guide, "guide": guide, "backend": "triton", "precision": "fast"}
         wcl_fast.info_nce_loss(query.requires_grad_(), key, negatives, **options)

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 
 import wcl_fast
 from bench import parity
-from bench.cases import CASES
 from bench.timing import measure
 from bench.work import work_of
 from tests.losses.test_accuracy import square_tiles
 from tests.support import DEVICE, assert_near, make, outputs
 from tests.support.text import text_pairs
 from wcl_fast import op
+from wcl_fast.selfcheck.cases import CASES
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host.launch import watched
 

@@ -5,7 +5,7 @@ import os
 import re
 from pydoc_data.topics import topics
 
-from bench.cases import CASES
+from wcl_fast.selfcheck.cases import CASES
 
 
 def text_pairs(rows):

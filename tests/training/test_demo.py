@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import wcl_fast
-from wcl_fast import baselines
+from wcl_fast.selfcheck import baselines
 from wcl_train import demo
 from wcl_train.__main__ import main
 from wcl_train.demo import loss

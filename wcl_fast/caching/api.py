@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from wcl_fast._call.dynamo import never_compiled
 from wcl_fast.caching import trainers
 from wcl_fast.caching.inputs import Inputs
 from wcl_fast.caching.passes import Encoder, Pass
 from wcl_fast.caching.state import Autocast
 from wcl_fast.caching.step import Step
-from wcl_fast.tracing import never_compiled
 
 
 @never_compiled

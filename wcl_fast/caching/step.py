@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from wcl_fast._call.dynamo import never_compiled
 from wcl_fast.caching import ddp, graphs, hooks, sharding, stand_ins
 from wcl_fast.caching.passes import Pass
 from wcl_fast.caching.replay import Check, Replay
 from wcl_fast.caching.state import State
-from wcl_fast.tracing import never_compiled
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import wcl_fast
-from wcl_fast import checks
-from wcl_fast.arguments import checked_call
-from wcl_fast.checks import input_names
-from wcl_fast.integrations import rows
+from wcl_fast._call import validation
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.validation import input_names
+from wcl_fast.integrations import _rows
 from wcl_fast.memory_bank import BankSize
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs, Scalar
@@ -76,8 +76,8 @@ class DCLLoss(nn.Module):
     ) -> None:
         super().__init__()
         if weight_fn is not None and not callable(weight_fn):
-            raise TypeError(f"weight_fn must be a function of the two views, got {checks.shown(weight_fn)}")
-        self.temperature, self.weight_fn = checks.scalar("temperature", temperature), weight_fn
+            raise TypeError(f"weight_fn must be a function of the two views, got {validation.shown(weight_fn)}")
+        self.temperature, self.weight_fn = validation.scalar("temperature", temperature), weight_fn
         self.gather_distributed = _checked_gathering(gather_distributed)
 
     def forward(self, out0: Tensor, out1: Tensor) -> Tensor:
@@ -85,9 +85,9 @@ class DCLLoss(nn.Module):
         common = {name: getattr(self, name) for name in ("backend", "precision", "workspace", "gather_distributed")}
         call = checked_call("DCLLoss", VIEWS, Inputs(out0, out1), {"temperature": self.temperature}, common)
         out0, out1, temperature = call.widened(out0), call.widened(out1), call.number(call.options["temperature"])
-        both, ids = torch.cat([out0, out1]), rows.sample_ids(call).repeat(2)
+        both, ids = torch.cat([out0, out1]), _rows.sample_ids(call).repeat(2)
         log_sums = wcl_fast.logsumexp(
-            both, both, temperature=temperature, anchor_ids=ids, candidate_ids=ids, **rows.sum_keywords(call)
+            both, both, temperature=temperature, anchor_ids=ids, candidate_ids=ids, **_rows.sum_keywords(call)
         )
         logits = self._weighted_cosines(unit_rows(out0), unit_rows(out1)) / temperature
         return call.reduce(log_sums.view(2, out0.shape[0]) - logits)
@@ -112,7 +112,7 @@ class DCLWLoss(DCLLoss):
     """
 
     def __init__(self, temperature: Scalar = 0.1, sigma: float = 0.5, gather_distributed: bool = False) -> None:
-        weight_fn = partial(negative_mises_fisher_weights, sigma=checks.above("sigma", sigma))
+        weight_fn = partial(negative_mises_fisher_weights, sigma=validation.above("sigma", sigma))
         super().__init__(temperature, weight_fn, gather_distributed)
 
 
@@ -128,6 +128,6 @@ def negative_mises_fisher_weights(out0: Tensor, out1: Tensor, sigma: float = 0.5
 
 
 def _checked_gathering(gather_distributed: bool) -> bool:
-    if checks.flag("gather_distributed", gather_distributed) and not dist.is_available():
+    if validation.flag("gather_distributed", gather_distributed) and not dist.is_available():
         raise ValueError("gather_distributed=True needs torch.distributed, which this build of PyTorch lacks")
     return gather_distributed

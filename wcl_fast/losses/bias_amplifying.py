@@ -5,11 +5,12 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from wcl_fast import autograd, operators, reference
-from wcl_fast.arguments import checked_call
-from wcl_fast.call import Call
-from wcl_fast.checks import input_names
-from wcl_fast.options import Common
+from wcl_fast import reference
+from wcl_fast._call import autograd, custom_ops
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.call import Call
+from wcl_fast._call.keywords import Common
+from wcl_fast._call.validation import input_names
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.losses import bias_amplifying as maths
 from wcl_kernels.problem import Inputs
@@ -83,7 +84,7 @@ class _Kernels(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        operators.refuse_batched(upstream)
+        custom_ops.refuse_batched(upstream)
         b1, b2, *_ = saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return None, None, *ctx.plan.backward(saved, ctx.numbers, upstream, ctx.call.total)

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_fast import checks
-from wcl_fast.call import Call
-from wcl_fast.checks import Names
+from wcl_fast._call import validation
+from wcl_fast._call.call import Call
+from wcl_fast._call.validation import Names
 from wcl_kernels import op
 from wcl_kernels.problem import Inputs
 
@@ -20,11 +20,11 @@ LARGE_LOSS = 40.0  # from here, exp(loss) − 1 is exp(loss) even in float64
 
 
 def check(names: Names, inputs: Inputs, probability: Tensor) -> None:
-    checks.tensors(names, inputs)
-    checks.weight_values(names, inputs)
+    validation.tensors(names, inputs)
+    validation.weight_values(names, inputs)
     names, inputs = names._replace(weights="sampling_probability"), inputs._replace(weights=probability)
-    checks.tensors(names, inputs)
-    checks.weight_values(names, inputs, may_be_zero=False)
+    validation.tensors(names, inputs)
+    validation.weight_values(names, inputs, may_be_zero=False)
 
 
 def names_of_weights(names: Names, inputs: Inputs) -> Names:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.arguments import checked_call
-from wcl_fast.call import Call, Logits
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.call import Call, Logits
+from wcl_fast._call.custom_ops import take_rows
+from wcl_fast._call.keywords import Common
 from wcl_fast.losses.softmax import VIEWS
-from wcl_fast.operators import take_rows
-from wcl_fast.options import Common
 from wcl_kernels import op
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.losses import logistic, ranking, triplet

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_fast.call import Call, Logits
-from wcl_fast.distributed import Spread
+from wcl_fast._call.call import Call, Logits
+from wcl_fast._call.distributed import Spread
 from wcl_kernels import expression, op
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.losses import softmax

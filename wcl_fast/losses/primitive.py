@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor
 
-from wcl_fast import checks, reference
-from wcl_fast.arguments import Guide, checked_call, refuse
-from wcl_fast.call import Logits
-from wcl_fast.checks import Names, input_names
-from wcl_fast.options import Common
+from wcl_fast import reference
+from wcl_fast._call import validation
+from wcl_fast._call.arguments import Guide, checked_call, refuse
+from wcl_fast._call.call import Logits
+from wcl_fast._call.keywords import Common
+from wcl_fast._call.validation import Names, input_names
 from wcl_fast.reference import PairWeight
 from wcl_kernels.expression import LEAST_WEIGHT
 from wcl_kernels.losses import softmax
@@ -122,7 +123,7 @@ def _check(given: _Given, pair_weight: PairWeight) -> None:
 
     def has_entries(name: str, x: Any, kind: str, row: str) -> None:
         if x is not None:
-            checks.entries(name, x, kind, "anchors", anchors)
+            validation.entries(name, x, kind, "anchors", anchors)
             if x.shape != (shape := (len(anchors if row == "anchor" else candidates),)):
                 raise ValueError(f"{name} must have shape {shape}, one per {row}, got {tuple(x.shape)}")
 
@@ -132,17 +133,17 @@ def _check(given: _Given, pair_weight: PairWeight) -> None:
     has_entries("anchor_ids", given.anchor_ids, "integer", "anchor")
     has_entries("candidate_ids", given.candidate_ids, "integer", "candidate")
     has_entries("candidate_weight", given.candidate_weight, "real", "candidate")
-    checks.weight_values(NAMES, Inputs(anchors, weights=given.candidate_weight))
+    validation.weight_values(NAMES, Inputs(anchors, weights=given.candidate_weight))
     has_entries("positive", given.positive, "index", "anchor")
     if given.positive is not None:
-        checks.indices("positive", given.positive, "candidates", len(candidates))
+        validation.indices("positive", given.positive, "candidates", len(candidates))
 
     if not isinstance(values, tuple | list):
         raise TypeError(f"values must be a tuple of tensors, got a {type(values).__name__}")
     if len(values) > MOST_VALUES:
         raise ValueError(f"values may hold at most {MOST_VALUES} tensors, got {len(values)}")
     for n, value in enumerate(values):
-        checks.tensor(f"values[{n}]", value, "anchors", anchors)
+        validation.tensor(f"values[{n}]", value, "anchors", anchors)
         has_entries(f"values[{n}]", value, "real", "anchor")
 
     for name, x in {"positive": given.positive, "guide": given.guide, "values": values or None}.items():
@@ -153,12 +154,12 @@ def _check(given: _Given, pair_weight: PairWeight) -> None:
 def _check_embeddings(given: _Given) -> None:
     named = {"anchors": given.anchors, "candidates": given.candidates}
     if given.guide is not None:
-        checks.guide(given.guide, ("anchors", "candidates"))
+        validation.guide(given.guide, ("anchors", "candidates"))
         named |= {"guide[0]": given.guide[0], "guide[1]": given.guide[1]}
     for name, x in named.items():
-        checks.tensor(name, x, "anchors", given.anchors)
-        checks.embedding(name, x)
-    checks.tensors(_names(given._replace(positive=None)), _embeddings(given))
+        validation.tensor(name, x, "anchors", given.anchors)
+        validation.embedding(name, x)
+    validation.tensors(_names(given._replace(positive=None)), _embeddings(given))
 
 
 def _names(given: _Given) -> Names:

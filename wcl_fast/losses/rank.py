@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.arguments import checked_call
-from wcl_fast.call import Logits
-from wcl_fast.checks import input_names
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.call import Logits
+from wcl_fast._call.validation import input_names
 from wcl_kernels.losses import ranking
 from wcl_kernels.problem import TOWERS, TWO_VIEWS, Inputs
 

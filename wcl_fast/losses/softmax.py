@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.arguments import Guide, checked_call
-from wcl_fast.call import Logits
-from wcl_fast.checks import input_names
-from wcl_fast.options import Common
+from wcl_fast._call.arguments import Guide, checked_call
+from wcl_fast._call.call import Logits
+from wcl_fast._call.keywords import Common
+from wcl_fast._call.validation import input_names
 from wcl_fast.reference import PairWeight
 from wcl_kernels.losses import hcl, softmax, wcl
 from wcl_kernels.problem import TWO_VIEWS, Inputs, Scalar

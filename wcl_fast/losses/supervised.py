@@ -5,12 +5,13 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from wcl_fast import checks, reference
-from wcl_fast.arguments import checked_call
-from wcl_fast.call import Call, Logits
-from wcl_fast.checks import input_names
-from wcl_fast.distributed import Spread
-from wcl_fast.options import Common
+from wcl_fast import reference
+from wcl_fast._call import validation
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.call import Call, Logits
+from wcl_fast._call.distributed import Spread
+from wcl_fast._call.keywords import Common
+from wcl_fast._call.validation import input_names
 from wcl_kernels.losses import labelled
 from wcl_kernels.problem import ONE_SET, Inputs, Scalar
 
@@ -67,7 +68,7 @@ def supcon_loss(
 
 def _views_as_rows(call: Call, views: int) -> Call:
     first, mask, labels = call.inputs.first, call.inputs.mask, call.inputs.ids
-    checks.row_count("embeddings, with all its views,", call.batch * views)
+    validation.row_count("embeddings, with all its views,", call.batch * views)
     if labels is None:
         labels = torch.arange(first.shape[0], device=first.device) + (call.samples.start if call.samples else 0)
 

@@ -5,12 +5,12 @@ from typing import Unpack
 from torch import Tensor
 
 from wcl_fast import reference
-from wcl_fast.arguments import Guide, checked_call, refuse
-from wcl_fast.call import Logits
-from wcl_fast.checks import input_names
+from wcl_fast._call.arguments import Guide, checked_call, refuse
+from wcl_fast._call.call import Logits
+from wcl_fast._call.keywords import Common
+from wcl_fast._call.validation import input_names
 from wcl_fast.losses import log_q
 from wcl_fast.losses.own_negatives import with_own_negatives
-from wcl_fast.options import Common
 from wcl_fast.reference import PairWeight
 from wcl_kernels.losses import labelled, logistic, softmax
 from wcl_kernels.problem import BOTH_TOWERS, TOWERS, Inputs, Layout, Scalar

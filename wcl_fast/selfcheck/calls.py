@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from wcl_fast._call.call import Kind
 from wcl_fast.caching.state import Autocast
-from wcl_fast.call import Kind
 from wcl_fast.selfcheck.accuracy import LEAST_SIZE
 
 _NUMBERS = ("temperature", "logit_scale", "logit_bias", "beta")  # arguments that may be tensors of one element

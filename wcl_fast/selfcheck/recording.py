@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from wcl_fast import checks
+from wcl_fast._call import validation
+from wcl_fast._call.call import Kind
+from wcl_fast._call.observing import observers
 from wcl_fast.caching import graphs
 from wcl_fast.caching.state import RandomState, State
-from wcl_fast.call import Kind
-from wcl_fast.observing import observers
 from wcl_fast.selfcheck.calls import LossCall
 
 
@@ -27,7 +27,7 @@ class Recording(NamedTuple):
 def record(loss: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
     """The calls of our losses in `loss(*args, **kwargs)`. Gradients, buffers and generators are then as before."""
     if not callable(loss) or isinstance(loss, type):
-        raise TypeError(f"loss must be a function or an instance of a module, got {checks.shown(loss)}")
+        raise TypeError(f"loss must be a function or an instance of a module, got {validation.shown(loss)}")
     with contextlib.ExitStack() as undo:
         recorder = _Recorder(undo)
         recorder.note_tensors(tree_leaves((args, kwargs)))

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_fast import backends, baselines
+from wcl_fast._call import backends
 from wcl_fast.losses import bias_amplifying, mined, softmax, supervised, towers
-from wcl_fast.selfcheck import timing
+from wcl_fast.selfcheck import baselines, timing
 from wcl_fast.selfcheck.checking import check
 from wcl_fast.selfcheck.report import CallReport, markdown, surroundings
 

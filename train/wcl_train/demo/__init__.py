@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import wcl_fast
-from wcl_fast import baselines
-from wcl_fast.backends import resolve_backend
+from wcl_fast._call.backends import resolve_backend
+from wcl_fast.selfcheck import baselines
 from wcl_train.data import Data, load_data
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.data.summary import report_data

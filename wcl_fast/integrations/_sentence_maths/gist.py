@@ -12,10 +12,10 @@ from torch import Tensor
 
 import wcl_fast
 from wcl_fast import op
-from wcl_fast.arguments import checked_call
-from wcl_fast.checks import input_names
-from wcl_fast.integrations import rows
-from wcl_fast.options import Common
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.keywords import Common
+from wcl_fast._call.validation import input_names
+from wcl_fast.integrations import _rows
 from wcl_kernels.problem import Inputs, Scalar
 
 COLUMNS = input_names(first="anchors", second="positives", negatives="negatives")
@@ -59,10 +59,10 @@ def gist_loss(columns: Sequence[Tensor], guides: Sequence[Tensor], gist: Gist) -
         guide=guides,
         pool_negatives=True,
     )
-    ids, temperature = rows.sample_ids(call), call.number(call.options["temperature"])
+    ids, temperature = _rows.sample_ids(call), call.number(call.options["temperature"])
     column_ids = [ids, ids, *(ids.new_full(negatives.shape[:1], NO_SAMPLE) for negatives in columns[2:])]
     anchors, positives, *negatives = map(_Column, map(call.widened, columns), guides, column_ids)
-    keywords: dict[str, Any] = {"temperature": temperature, "pair_weight": gist.keeps, **rows.sum_keywords(call)}
+    keywords: dict[str, Any] = {"temperature": temperature, "pair_weight": gist.keeps, **_rows.sum_keywords(call)}
 
     if gist.contrast_anchors and call.samples is not None:  # the original gathers every column but the anchors
         parts = [

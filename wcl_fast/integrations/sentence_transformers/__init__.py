@@ -11,9 +11,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from wcl_fast.integrations.gist import Gist, gist_loss
-from wcl_fast.integrations.overrides import refuse_overrides
-from wcl_fast.integrations.ranking import ranking_loss
+from wcl_fast.integrations._overrides import refuse_overrides
+from wcl_fast.integrations._sentence_maths.gist import Gist, gist_loss
+from wcl_fast.integrations._sentence_maths.ranking import ranking_loss
 
 try:
     from sentence_transformers import SentenceTransformer
@@ -21,9 +21,9 @@ try:
     from sentence_transformers.sentence_transformer import losses as original
     from sentence_transformers.util import batch_to_device, cos_sim
 
-    from wcl_fast.integrations import sentence_caching as caching
-    from wcl_fast.integrations.sentence_caching import Features, Parts
-    from wcl_fast.integrations.sentence_options import KEEP_THE_ORIGINAL, gist_of, ranking_of
+    from wcl_fast.integrations.sentence_transformers import _caching as caching
+    from wcl_fast.integrations.sentence_transformers._caching import Features, Parts
+    from wcl_fast.integrations.sentence_transformers._options import KEEP_THE_ORIGINAL, gist_of, ranking_of
 except ImportError as error:
     raise ImportError(
         f"{__name__} needs sentence-transformers 6.3 or newer ({error}). "

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast import agreement, backends, checks, distributed
-from wcl_fast.call import Call, Kind
-from wcl_fast.checks import Names
-from wcl_fast.distributed import ONE_RANK, Spread
-from wcl_fast.observing import observers
-from wcl_fast.options import complete
-from wcl_fast.pair_weight import trace
+from wcl_fast._call import agreement, backends, distributed, validation
+from wcl_fast._call.call import Call, Kind
+from wcl_fast._call.distributed import ONE_RANK, Spread
+from wcl_fast._call.keywords import complete
+from wcl_fast._call.observing import observers
+from wcl_fast._call.pair_weight import trace
+from wcl_fast._call.validation import Names
 from wcl_fast.reference import PairWeight
 from wcl_kernels.problem import Inputs
 
@@ -46,8 +46,8 @@ def checked_call(
         def check_and_describe() -> agreement.Description:
             named, given = _with_guide(names, inputs, guide, pair_weight)
             chosen = complete(common)
-            checks.tensors(named, given, with_views)
-            checks.weight_values(named, given)
+            validation.tensors(named, given, with_views)
+            validation.weight_values(named, given)
             compared = {name: chosen[name] for name in ("reduction", "backend", "precision")}
             compared |= _checked_options(options, given) | {"pair_weight": trace(pair_weight, given)}
             return agreement.describe(loss, named, given, compared)
@@ -59,7 +59,7 @@ def checked_call(
     kind = None if key is None else _kinds.get(key)
     if kind is None:
         chosen = complete(common)
-        checks.tensors(named, given, with_views)
+        validation.tensors(named, given, with_views)
         given = given if agreed is None else _in_dtypes(given, agreed.dtypes)
         kind = _kind(named, given, chosen, _spread(given, group, agreed, pool_negatives) if across_ranks else ONE_RANK)
         if key is not None:
@@ -71,7 +71,7 @@ def checked_call(
     if kind.has_inference_tensors:
         given = Inputs(*[x if x is None else _saveable(x) for x in given])  # type: ignore[arg-type]
     if given.ids is not None or given.weights is not None:
-        checks.weight_values(named, given)
+        validation.weight_values(named, given)
         given = _split_samples_from_negatives(given, kind.dtype, agreed)
     call = Call(given, _checked_options(options, given), trace(pair_weight, given), kind)
     if observers:
@@ -111,10 +111,10 @@ def _key(names: Names, inputs: Inputs, common: Mapping[str, Any]) -> Any:
 
 
 def _kind(names: Names, inputs: Inputs, chosen: Mapping[str, Any], spread: Spread) -> Kind:
-    checks.row_count(names.first, inputs.first.shape[0] if spread.samples is None else spread.samples.total)
+    validation.row_count(names.first, inputs.first.shape[0] if spread.samples is None else spread.samples.total)
     if inputs.negatives is not None:
         rows = inputs.negatives.shape[0] if spread.negatives is None else spread.negatives.total
-        checks.row_count(names.negatives, rows, least=0)
+        validation.row_count(names.negatives, rows, least=0)
     embeddings = [x for x in (*inputs.main(), *inputs.guides()) if x is not None]
     double, all_half = any(x.dtype == torch.float64 for x in embeddings), all(x.element_size() == 2 for x in embeddings)
     dtype, eager = torch.float64 if double else torch.float32, not torch.compiler.is_compiling()
@@ -136,7 +136,7 @@ def _checked_options(options: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
     """Tensors among them move to the inputs' device."""
     checked = {}
     for name, given in options.items():
-        value = checked[name] = checks.option(name, given)
+        value = checked[name] = validation.option(name, given)
         if isinstance(value, Tensor):
             if value.device != (device := inputs.first.device) and not value.is_cpu:
                 raise ValueError(f"{name} must be on the CPU or on {device}, got {value.device}")
@@ -154,7 +154,7 @@ def _with_guide(names: Names, inputs: Inputs, guide: Guide, pair_weight: PairWei
         return names, inputs
     if pair_weight is None:
         raise ValueError("guide is read only by a weight function, but pair_weight is None")
-    checks.guide(guide, names.main()[: 2 if inputs.negatives is None else 3])
+    validation.guide(guide, names.main()[: 2 if inputs.negatives is None else 3])
     guide_names = [f"guide[{n}]" for n in range(len(guide))]
     return names.with_embeddings(names.main(), [*guide_names, None]), inputs.with_embeddings(
         inputs.main(), [*guide, None]

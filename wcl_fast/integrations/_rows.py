@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wcl_fast.call import Call
+from wcl_fast._call.call import Call
 from wcl_kernels.lengths import unit_rows
 
 

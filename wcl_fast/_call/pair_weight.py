@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from wcl_fast import checks
-from wcl_fast.tracing import specialise_numbers_compared_with
+from wcl_fast._call import validation
+from wcl_fast._call.dynamo import specialise_numbers_compared_with
 from wcl_kernels.expression import LEAF, Step, WeightInputs
 from wcl_kernels.problem import Inputs
 
@@ -174,7 +174,7 @@ class _SymbolicPair:
 def trace(function: Callable[[Any], Any] | None, inputs: Inputs) -> Weight:
     if function is None:
         return NO_WEIGHT
-    checks.option("pair_weight", function)
+    validation.option("pair_weight", function)
     if torch.compiler.is_compiling():
         specialise_numbers_compared_with(Symbol)
     values = 0 if inputs.values is None else inputs.values.shape[1]

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from wcl_fast.call import Kind
+from wcl_fast._call.call import Kind
 
 
 class Observer(Protocol):

@@ -137,7 +137,7 @@ OPTIONS: dict[str, Callable[[str, Any], Any]] = {
 
 def option(name: str, value: Any) -> Any:
     if name not in OPTIONS:
-        raise NotImplementedError(f"the option {name} has no check: add one to wcl_fast.checks.OPTIONS")
+        raise NotImplementedError(f"the option {name} has no check: add one to wcl_fast._call.validation.OPTIONS")
     return OPTIONS[name](name, value)
 
 

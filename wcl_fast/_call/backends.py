@@ -7,8 +7,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from wcl_fast.distributed import Shards, Spread
-from wcl_fast.tracing import constant_when_compiled
+from wcl_fast._call.distributed import Shards, Spread
+from wcl_fast._call.dynamo import constant_when_compiled
 from wcl_kernels.backend import Backend, Plan
 from wcl_kernels.problem import Inputs, Numbers, Request, Shapes, Share, regime_of
 from wcl_kernels.tiled import plan as tiled

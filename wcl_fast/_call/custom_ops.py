@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_fast import backends
-from wcl_fast.distributed import Shards, Spread
+from wcl_fast._call import backends
+from wcl_fast._call.distributed import Shards, Spread
+from wcl_fast._call.dynamo import constant_when_compiled
 from wcl_fast.profiling import nvtx_range
-from wcl_fast.tracing import constant_when_compiled
 from wcl_kernels import backend as steps
 from wcl_kernels import problem
 from wcl_kernels.expression import Step

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_fast import checks
-from wcl_fast.integrations.label_losses import Logits, nt_xent_losses, supcon_losses
-from wcl_fast.integrations.label_pairs import LabelPairs
-from wcl_fast.integrations.overrides import refuse_overrides
-from wcl_fast.options import Common
+from wcl_fast._call import validation
+from wcl_fast._call.keywords import Common
+from wcl_fast.integrations._overrides import refuse_overrides
+from wcl_fast.integrations.pytorch_metric_learning._losses import Logits, nt_xent_losses, supcon_losses
+from wcl_fast.integrations.pytorch_metric_learning._pairs import LabelPairs
 
 try:
     from pytorch_metric_learning import losses as original
@@ -150,7 +150,7 @@ class CrossBatchMemory(original.CrossBatchMemory):
 
 def _check_options(loss: Any, original_class: type) -> None:
     refuse_overrides(loss, original_class, _NEVER_CALLED, _KEEP_THE_ORIGINAL)
-    checks.scalar("temperature", loss.temperature)
+    validation.scalar("temperature", loss.temperature)
     distance = loss.distance
     if type(distance) not in (CosineSimilarity, DotProductSimilarity) or (distance.p, distance.power) != (2, 1):
         raise ValueError(

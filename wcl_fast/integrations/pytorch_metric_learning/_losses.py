@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import wcl_fast
-from wcl_fast.arguments import checked_call
-from wcl_fast.checks import input_names
-from wcl_fast.integrations import rows
-from wcl_fast.integrations.label_pairs import NO_ROW, LabelPairs
-from wcl_fast.options import Common
+from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.keywords import Common
+from wcl_fast._call.validation import input_names
+from wcl_fast.integrations import _rows
+from wcl_fast.integrations.pytorch_metric_learning._pairs import NO_ROW, LabelPairs
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs, Scalar
 
@@ -38,7 +38,7 @@ class Logits(NamedTuple):
 
         anchors = prepared(embeddings)
         references = anchors if ref_emb is embeddings else prepared(ref_emb)
-        keywords = rows.sum_keywords(call) | {"normalize": normalize}
+        keywords = _rows.sum_keywords(call) | {"normalize": normalize}
         return cls(anchors, references, call.number(call.options["temperature"]), keywords)
 
     def log_sums(self, anchor_ids: Tensor, reference_ids: Tensor) -> Tensor:

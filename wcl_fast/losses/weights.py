@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wcl_fast import checks
-from wcl_fast.arguments import checked_call
+from wcl_fast._call import validation
+from wcl_fast._call.arguments import checked_call
 from wcl_fast.losses.softmax import WCL_INPUTS
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs, Scalar
@@ -62,7 +62,8 @@ def _anchor_index(anchors: Tensor | Sequence[int], rows: int) -> Tensor:
     try:
         index = torch.as_tensor(anchors)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"anchors must be a sequence of integer row indices, got {checks.shown(anchors)}") from error
+        got = validation.shown(anchors)
+        raise TypeError(f"anchors must be a sequence of integer row indices, got {got}") from error
     if index.dim() != 1:
         raise ValueError(f"anchors must be 1-D, got shape {tuple(index.shape)}")
     if len(index) and (index.is_floating_point() or index.is_complex() or index.dtype == torch.bool):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_fast import autograd, options
-from wcl_fast.distributed import Shards, Spread
-from wcl_fast.pair_weight import Weight
+from wcl_fast._call import autograd, keywords
+from wcl_fast._call.distributed import Shards, Spread
+from wcl_fast._call.pair_weight import Weight
 from wcl_kernels.maths import Nothing, PairLoss, Record
 from wcl_kernels.problem import Inputs, Layout, Numbers, PerInput, Request, Scalar, Shapes
 
@@ -33,7 +33,7 @@ class Kind(NamedTuple):
 
     def may_round(self, device: torch.device) -> bool:
         """Whether the precision comes to "fast" just now."""
-        return self.precision == "fast" or (self.precision == "auto" and options.may_round(device))
+        return self.precision == "fast" or (self.precision == "auto" and keywords.may_round(device))
 
 
 class Logits(NamedTuple):

@@ -7,17 +7,17 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.util import cos_sim, dot_score, similarity_fct_name
 from torch import nn
 
-from wcl_fast import checks
-from wcl_fast.integrations.gist import Gist
-from wcl_fast.integrations.ranking import Hardness, Joint, Ranking
-from wcl_fast.options import Common
+from wcl_fast._call import validation
+from wcl_fast._call.keywords import Common
+from wcl_fast.integrations._sentence_maths.gist import Gist
+from wcl_fast.integrations._sentence_maths.ranking import Hardness, Joint, Ranking
 
 KEEP_THE_ORIGINAL = "For anything else, keep sentence-transformers' own loss"
 
 
 def ranking_of(loss: Any) -> Ranking:
     """The options of a ranking loss. Any that is not supported is refused."""
-    separate = checks.choice("partition_mode", loss.partition_mode, ("joint", "per_direction")) == "per_direction"
+    separate = validation.choice("partition_mode", loss.partition_mode, ("joint", "per_direction")) == "per_direction"
     further = ("doc_to_query",) if separate else Joint._fields
     if "query_to_doc" not in loss.directions or not set(loss.directions) <= {"query_to_doc", *further}:
         raise ValueError(
@@ -38,7 +38,7 @@ def gist_of(loss: Any) -> Gist:
     """The options of a GIST loss. Any that is not supported is refused."""
     if type(loss.similarity_fct) is not nn.CosineSimilarity:
         raise ValueError(
-            f"similarity_fct={checks.shown(loss.similarity_fct)} is not supported: only nn.CosineSimilarity. "
+            f"similarity_fct={validation.shown(loss.similarity_fct)} is not supported: only nn.CosineSimilarity. "
             + KEEP_THE_ORIGINAL
         )
     if not _is_plain_cross_entropy(loss.cross_entropy_loss):
@@ -46,9 +46,10 @@ def gist_of(loss: Any) -> Gist:
             f"cross_entropy_loss must stay a plain nn.CrossEntropyLoss(): wcl_fast never calls it. {KEEP_THE_ORIGINAL}"
         )
     return Gist(
-        temperature=checks.scalar("temperature", loss.temperature),
-        margin=checks.above("margin", loss.margin, -math.inf),
-        relative_margin=checks.choice("margin_strategy", loss.margin_strategy, ("absolute", "relative")) == "relative",
+        temperature=validation.scalar("temperature", loss.temperature),
+        margin=validation.above("margin", loss.margin, -math.inf),
+        relative_margin=validation.choice("margin_strategy", loss.margin_strategy, ("absolute", "relative"))
+        == "relative",
         contrast_anchors=bool(loss.contrast_anchors),
         contrast_positives=bool(loss.contrast_positives),
         common=_common(loss),
@@ -87,8 +88,8 @@ def _normalizes(similarity: Any) -> bool:
 def _hardness(mode: str | None, strength: float) -> Hardness:
     if mode is None:
         return Hardness(others=0.0, own=0.0)
-    checks.choice("hardness_mode", mode, ("in_batch_negatives", "hard_negatives", "all_negatives"))
-    strength = checks.at_least_zero("hardness_strength", strength)
+    validation.choice("hardness_mode", mode, ("in_batch_negatives", "hard_negatives", "all_negatives"))
+    strength = validation.at_least_zero("hardness_strength", strength)
     return Hardness(
         others=0.0 if mode == "hard_negatives" else strength, own=0.0 if mode == "in_batch_negatives" else strength
     )

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from wcl_fast import backends, operators
-from wcl_fast.distributed import Spread
-from wcl_fast.operators import NO_FORWARD_MODE
+from wcl_fast._call import backends, custom_ops
+from wcl_fast._call.custom_ops import NO_FORWARD_MODE
+from wcl_fast._call.distributed import Spread
 from wcl_fast.profiling import nvtx_range
 from wcl_kernels import backend as steps
 from wcl_kernels.backend import Operands, Work
@@ -42,7 +42,7 @@ def evaluate(
 ) -> Tensor:
     """The loss of all ranks' `inputs`, with a gradient for this rank's part of them, `trained`."""
     if is_traced((*inputs, *trained, *numbers.options)):
-        return operators.evaluate(request, inputs, numbers, trained, spread)
+        return custom_ops.evaluate(request, inputs, numbers, trained, spread)
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(NO_FORWARD_MODE)
     plan, numbers = backends.plan_for(request, shapes or backends.shapes_of(inputs, spread), numbers)
@@ -62,7 +62,7 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        operators.refuse_batched(upstream)
+        custom_ops.refuse_batched(upstream)
         stats, scalars, cosines, main, guide, ids, lengths, of_first, of_second, of_negatives, *rest = ctx.saved_tensors
         operands, trained = Operands(main, guide, ids, lengths), PerInput(*rest[: len(PerInput._fields)])
         work = Work(operands, ctx.numbers, stats, scalars, BySide(of_first, of_second, of_negatives), cosines)
@@ -83,4 +83,4 @@ class _FirstDerivative(torch.autograd.Function):
     def forward(ctx: Any, arguments: tuple[Any, ...], *depends_on: Tensor | None) -> tuple[Tensor | None, ...]:
         return tuple(steps.backward(*arguments))
 
-    backward = staticmethod(operators.refuse_second_derivative)
+    backward = staticmethod(custom_ops.refuse_second_derivative)

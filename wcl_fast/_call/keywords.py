@@ -5,8 +5,8 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
-from wcl_fast import checks
-from wcl_fast.tracing import constant_when_compiled
+from wcl_fast._call import validation
+from wcl_fast._call.dynamo import constant_when_compiled
 
 
 class Common(TypedDict, total=False):
@@ -39,15 +39,15 @@ def complete(common: Mapping[str, Any]) -> dict[str, Any]:
     for name in common:
         if name not in DEFAULTS:
             raise TypeError(
-                f"unknown option {name}={checks.shown(common[name])}; the common options are {', '.join(DEFAULTS)}"
+                f"unknown option {name}={validation.shown(common[name])}; the common options are {', '.join(DEFAULTS)}"
             )
     options = {**DEFAULTS, **common}
-    checks.choice("reduction", options["reduction"], ("mean", "sum", "none"))
-    checks.choice("backend", options["backend"], ("auto", "triton", "torch", "reference"))
-    checks.choice("precision", options["precision"], ("auto", "fast", "exact"))
-    options["workspace"] = checks.byte_count("workspace", options["workspace"])
-    checks.flag("gather_distributed", options["gather_distributed"])
-    checks.flag("even_batches", options["even_batches"])
+    validation.choice("reduction", options["reduction"], ("mean", "sum", "none"))
+    validation.choice("backend", options["backend"], ("auto", "triton", "torch", "reference"))
+    validation.choice("precision", options["precision"], ("auto", "fast", "exact"))
+    options["workspace"] = validation.byte_count("workspace", options["workspace"])
+    validation.flag("gather_distributed", options["gather_distributed"])
+    validation.flag("even_batches", options["even_batches"])
     if options["process_group"] is not None and not options["gather_distributed"]:
         raise ValueError("process_group needs gather_distributed=True, got gather_distributed=False")
     return options

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from wcl_fast.caching import MicroBatch, cached_loss
-from wcl_fast.integrations.overrides import refuse_overrides
-from wcl_fast.integrations.sentence_options import KEEP_THE_ORIGINAL
+from wcl_fast.integrations._overrides import refuse_overrides
+from wcl_fast.integrations.sentence_transformers._options import KEEP_THE_ORIGINAL
 
 Features = dict[str, Any]
 Parts = list[list[Tensor]]  # each column's embeddings, in any number of parts

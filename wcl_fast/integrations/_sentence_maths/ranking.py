@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 import wcl_fast
-from wcl_fast import checks
-from wcl_fast.arguments import checked_call, refuse
-from wcl_fast.call import Call
-from wcl_fast.integrations import rows
+from wcl_fast._call import validation
+from wcl_fast._call.arguments import checked_call, refuse
+from wcl_fast._call.call import Call
+from wcl_fast._call.keywords import Common
+from wcl_fast.integrations import _rows
 from wcl_fast.losses.softmax import nt_xent_loss
 from wcl_fast.losses.towers import RETRIEVAL, clip_loss, info_nce_loss
-from wcl_fast.options import Common
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs, Scalar
 
@@ -50,7 +50,7 @@ def ranking_loss(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
     if len(columns) < 2:
         raise ValueError(f"the loss needs at least 2 columns, the queries and their positives, got {len(columns)}")
     query, positive, *hard = columns
-    scale = checks.scalar("scale", ranking.scale)
+    scale = validation.scalar("scale", ranking.scale)
     info_nce = partial(info_nce_loss, temperature=1 / scale, normalize=ranking.normalize, **ranking.common)
     if _weighs_hardness(columns, ranking) or any(ranking.joint):
         loss = _from_each_query(columns, ranking)
@@ -79,12 +79,12 @@ def _both_directions_sharing_a_product(columns: Sequence[Tensor], ranking: Ranki
     query, positive, hard = map(call.widened, call.inputs.main())
     scale, keywords = (
         call.number(call.options["logit_scale"]),
-        {"normalize": ranking.normalize, **rows.sum_keywords(call)},
+        {"normalize": ranking.normalize, **_rows.sum_keywords(call)},
     )
     of_queries, of_positives = clip_loss(query, positive, scale, reduction="none", **keywords).view(2, query.shape[0])
-    logits = scale * rows.paired_similarities(query, positive, ranking.normalize)
+    logits = scale * _rows.paired_similarities(query, positive, ranking.normalize)
     log_sums = wcl_fast.logsumexp(query, hard, temperature=1 / scale, **keywords)
-    return call.reduce(torch.stack([rows.with_more_negatives(of_queries, logits, [log_sums]), of_positives]))
+    return call.reduce(torch.stack([_rows.with_more_negatives(of_queries, logits, [log_sums]), of_positives]))
 
 
 def _from_each_query(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
@@ -97,7 +97,7 @@ def _from_each_query(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
     call = _checked_call(columns, ranking)
     query, positive, *hard = columns = [call.widened(column) for column in columns]
     scale = call.number(call.options["logit_scale"])
-    keywords: dict[str, Any] = {"temperature": 1 / scale, "normalize": ranking.normalize, **rows.sum_keywords(call)}
+    keywords: dict[str, Any] = {"temperature": 1 / scale, "normalize": ranking.normalize, **_rows.sum_keywords(call)}
 
     if all(ranking.joint) and ranking.normalize and not weighted:
         return call.reduce(_all_directions(columns, scale, call)[None])
@@ -106,26 +106,26 @@ def _from_each_query(columns: Sequence[Tensor], ranking: Ranking) -> Tensor:
     else:
         losses = info_nce_loss(query, positive, torch.cat(hard) if hard else None, reduction="none", **keywords)
     if any(ranking.joint):
-        logits = scale * rows.paired_similarities(query, positive, ranking.normalize)
-        log_sums = _joint_sums(columns, ranking.joint, rows.sample_ids(call), keywords)
+        logits = scale * _rows.paired_similarities(query, positive, ranking.normalize)
+        log_sums = _joint_sums(columns, ranking.joint, _rows.sample_ids(call), keywords)
         if ranking.joint.doc_to_query:
             log_sums.append(logits)  # the positive pair counts a second time, from the document's side
-        losses = rows.with_more_negatives(losses, logits, log_sums)
+        losses = _rows.with_more_negatives(losses, logits, log_sums)
     return call.reduce(losses[None])
 
 
 def _all_directions(columns: Sequence[Tensor], scale: Scalar, call: Call) -> Tensor:
     """GTE's [B] losses. Its four directions are the quarters of NT-Xent's matrix, which is symmetric."""
-    (query, positive, *hard), keywords = columns, {"temperature": 1 / scale, **rows.sum_keywords(call)}
+    (query, positive, *hard), keywords = columns, {"temperature": 1 / scale, **_rows.sum_keywords(call)}
     losses = torch.logaddexp(*nt_xent_loss(query, positive, reduction="none", **keywords).view(2, query.shape[0]))
     if not hard:
         return losses
-    ids, negatives = rows.sample_ids(call), torch.cat(hard)
+    ids, negatives = _rows.sample_ids(call), torch.cat(hard)
     log_sums = [
         wcl_fast.logsumexp(query, negatives, **keywords),
         wcl_fast.logsumexp(positive, negatives, anchor_ids=ids, candidate_ids=ids.repeat(len(hard)), **keywords),
     ]
-    return rows.with_more_negatives(losses, scale * rows.paired_similarities(query, positive), log_sums)
+    return _rows.with_more_negatives(losses, scale * _rows.paired_similarities(query, positive), log_sums)
 
 
 def _joint_sums(columns: Sequence[Tensor], joint: Joint, ids: Tensor, keywords: dict[str, Any]) -> list[Tensor]:
@@ -157,13 +157,13 @@ def _with_hardness(columns: Sequence[Tensor], ranking: Ranking, call: Call) -> T
         temperature=temperature,
         in_batch=False,
         normalize=False,
-        ids=rows.sample_ids(call).repeat(1 + len(documents)),
+        ids=_rows.sample_ids(call).repeat(1 + len(documents)),
         reduction="none",
-        **rows.sum_keywords(call),
+        **_rows.sum_keywords(call),
     )
     # That has the right value, but sends a gradient through the added part of each logit. Take it out of all the
     # logits, and give the positive's back: d loss / d positive = exp(−loss) − 1.
     path = temperature * losses + (1 - temperature) * torch.expm1(-losses.detach()) * positive
     losses = losses.detach() + (path - path.detach())
     harder = [logits + ranking.hardness.own / scale * logits.detach() for logits in hard]
-    return rows.with_more_negatives(losses, positive, harder)
+    return _rows.with_more_negatives(losses, positive, harder)

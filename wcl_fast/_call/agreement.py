@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wcl_fast.checks import FLOAT_DTYPES, Names
-from wcl_fast.tracing import never_compiled
+from wcl_fast._call.dynamo import never_compiled
+from wcl_fast._call.validation import FLOAT_DTYPES, Names
 from wcl_kernels.problem import BySide, Inputs
 
 
