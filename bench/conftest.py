@@ -9,12 +9,13 @@ from typing import Any
 
 import pytest
 
+from bench.retrieval import WITH_COMPOSED
 from bench.timing import implementations, measure, report
 from bench.timing.measure import DEVICE, Record, Workload
 
 ON_GPU = DEVICE == "cuda"
 CHOICES = {
-    "losses": list(implementations.TIMED),
+    "losses": list(WITH_COMPOSED),
     "implementations": list(implementations.NAMES),
     "passes": [name for name in measure.PASSES if ON_GPU or name != "graph"],
     "dtypes": ["float16", "bfloat16", "float32"],
@@ -90,7 +91,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config, grid = metafunc.config, []
     axes = [_chosen(config, name) for name in ("losses", "batches", "widths", "dtypes")]
     for workload in itertools.starmap(Workload, itertools.product(*axes)):
-        names = implementations.available(implementations.TIMED[workload.case], DEVICE)
+        names = implementations.available(WITH_COMPOSED[workload.case], DEVICE)
         wanted = _chosen(config, "implementations")
         if "dense" in wanted and "dense" not in names:
             wanted = [*wanted, "reference"]

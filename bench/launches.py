@@ -63,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = []
     with dropped_launches() as kernels:
         for setting in settings:
-            steps = {name: setting.step(name) for name in ("triton", "dense")}
+            baseline = "dense" if CASES[setting.case].baseline else "reference"
+            steps = {name: setting.step(name) for name in ("triton", baseline)}
             counts = [len(launches(step, kernels)) for step in steps.values()]
             ours, dense = microseconds(steps).values()
             name = setting.case + (f", t = {setting.temperature}" if setting.temperature else "")

@@ -10,10 +10,8 @@ from pathlib import Path
 import torch
 
 from bench.timing import measure
-from wcl_fast.selfcheck.cases import FORMS, PLAIN, SUMS
+from wcl_fast.selfcheck.cases import LOSSES
 from wcl_fast.selfcheck.report import markdown
-
-LOSSES = PLAIN | FORMS | SUMS
 
 
 def _status_mib(field: str) -> float:

@@ -10,13 +10,13 @@ import torch
 
 from bench.timing import measure
 from wcl_fast.profiling import enable_nvtx, nvtx_range
-from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, SUMS
+from wcl_fast.selfcheck.cases import LOSSES
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     on_gpu = measure.DEVICE == "cuda"
     parser = argparse.ArgumentParser(prog="python -m bench.profile", description=__doc__)
-    parser.add_argument("--loss", choices=list(PLAIN | FORMS | SUMS), default="wcl")
+    parser.add_argument("--loss", choices=list(LOSSES), default="wcl")
     parser.add_argument("--batch", type=int, default=16384 if on_gpu else 512)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="bfloat16")
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def step() -> torch.Tensor:
         with nvtx_range("forward"):
-            loss = CASES[args.loss](inputs, args.temperature, backend=args.backend)
+            loss = LOSSES[args.loss](inputs, args.temperature, backend=args.backend)
         # A range belongs to a thread, and autograd would otherwise launch from one of its own.
         with nvtx_range("backward"), torch.autograd.set_multithreading_enabled(False):
             torch.autograd.grad(loss, [x for x in inputs.values() if x.requires_grad])

@@ -4,7 +4,7 @@ The case table's rows are one call each, so these have none there.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -33,10 +33,14 @@ class _GistCase(Case):
     def pairs(self, batch: int) -> int:
         return 3 * batch**2
 
+    @property
+    def baseline(self) -> Callable[..., Tensor]:
+        return dense_gist
+
 
 GIST = _GistCase(
     name="gist",
-    function="dense_gist",
+    function="gist_loss",
     module=None,
     inputs=RETRIEVAL,
     options={"temperature": 0.01},

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from bench.timing import implementations
 from bench.timing.measure import DEVICE, Workload
-from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, SUMS
+from wcl_fast.selfcheck.cases import CASES, LOSSES, PLAIN
 from wcl_kernels import tiles
 
 Task = tuple[str, dict[str, Any]]  # a function of `steps`, and its arguments
@@ -88,7 +88,7 @@ def stages(tiny: bool) -> list[Stage]:
     ]
     large.append(("longest_chain", {"columns": 16 if tiny else tiles.tuning.chain}))
     wcl_parity = [[task] for task in (*_parity("wcl", tiny), large[0])]  # apart, so that they compile side by side
-    parity = [*([task] for task in large[1:]), *(_parity(case, tiny) for case in PLAIN | FORMS | SUMS if case != "wcl")]
+    parity = [*([task] for task in large[1:]), *(_parity(case, tiny) for case in LOSSES if case != "wcl")]
     parity.append([("ranks", {"batch": 5 if tiny else 1031})])
     surroundings: Task = ("environment", {"size": 32 if tiny else None})
     if tiny:

@@ -13,7 +13,7 @@ from bench import parity
 from bench.timing import measure
 from bench.timing.measure import DEVICE, Outputs, Record, Workload
 from wcl_fast.selfcheck import tuning
-from wcl_fast.selfcheck.cases import CASES, RANK
+from wcl_fast.selfcheck.cases import CASES, RANK, moved
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
 from wcl_kernels.gpu.host.candidates import candidates
@@ -32,8 +32,7 @@ def _inputs(case: str, batch: int, width: int, t: float, dtype: str = "float32")
 
     They are random at a low temperature, where clusters would leave the gradient to a few pairs.
     """
-    made = CASES[case].make(batch, width, clustered=t >= 0.07, dtype=getattr(torch, dtype))
-    return {name: x.detach().to(DEVICE).requires_grad_(x.requires_grad) for name, x in made.items()}
+    return moved(CASES[case].make(batch, width, clustered=t >= 0.07, dtype=getattr(torch, dtype)), DEVICE)
 
 
 def scalar_gradients(case: str, batch: int) -> Record:

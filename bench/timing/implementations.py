@@ -10,14 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench import retrieval
 from bench.timing import papers
-from wcl_fast.selfcheck import baselines
-from wcl_fast.selfcheck.cases import CASES, PLAIN, Case
+from wcl_fast.selfcheck.cases import Case
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
 
-TIMED = CASES | {retrieval.GIST.name: retrieval.GIST}
 OURS = ("triton", "torch", "reference")
 # Name: the module to import, the cases that it computes, and whether it needs a GPU.
 PEERS = {
@@ -34,10 +31,10 @@ CAPTURED = ("triton", "dense", "compiled")  # also timed inside a CUDA graph
 def available(case: Case, device: str) -> list[str]:
     """The implementations of a case that can be timed here. The interpreter's times would mean nothing."""
     names = list(OURS[device != "cuda" :])
-    if case.name not in (*PLAIN, "logsumexp", "gist"):  # the reference is then the only baseline
+    if case.baseline is None:  # the reference is then the only baseline
         return names
     names += ["dense", "compiled"]
-    if case.inputs[0] in ("z1", "b1"):
+    if hasattr(papers, case.function):
         names.append("masked_select")
     for name, (module, cases, needs_gpu) in PEERS.items():
         if case.name in cases and (device == "cuda" or not needs_gpu) and importlib.util.find_spec(module):
@@ -50,8 +47,10 @@ def build(name: str, case: Case) -> Loss:
         return functools.partial(case, backend=name)
     if name in PEERS:
         return _peer(name, case)
-    formulas = papers if name == "masked_select" else retrieval if case is retrieval.GIST else baselines
-    formula = functools.partial(getattr(formulas, case.function), **case.options)  # an input replaces an option
+    dense = getattr(papers, case.function) if name == "masked_select" else case.baseline
+    if dense is None:
+        raise ValueError(f"{case.name} has no dense formula in wcl_fast/selfcheck/baselines.py")
+    formula = functools.partial(dense, **case.options)  # an input replaces an option
     if name == "compiled":
         torch.compiler.reset()  # or many shapes would pass the recompile limit, and quietly run eagerly
         compiled = torch.compile(formula, dynamic=False, fullgraph=True)

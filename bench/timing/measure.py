@@ -12,8 +12,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from bench.retrieval import WITH_COMPOSED
 from bench.timing import implementations
-from bench.timing.implementations import TIMED
 from wcl_fast.selfcheck import timing
 from wcl_fast.selfcheck.accuracy import relative
 from wcl_fast.selfcheck.timing import MIB
@@ -48,7 +48,7 @@ class Workload(NamedTuple):
         return f"{self.case} B={self.batch} D={self.width} {self.dtype}"
 
     def inputs(self, seed: int = 0) -> dict[str, Tensor]:
-        case, dtype = TIMED[self.case], getattr(torch, self.dtype)
+        case, dtype = WITH_COMPOSED[self.case], getattr(torch, self.dtype)
         return case.make(self.batch, self.width, seed=seed, dtype=dtype, device=DEVICE) | case.learnt_scalars(DEVICE)
 
 
@@ -88,16 +88,18 @@ def outputs(loss: implementations.Loss, inputs: dict[str, Tensor], backward: boo
 
 @functools.lru_cache(1)
 def _expected(workload: Workload) -> Outputs:
-    return outputs(functools.partial(TIMED[workload.case], backend="torch", precision="exact"), workload.inputs())
+    return outputs(
+        functools.partial(WITH_COMPOSED[workload.case], backend="torch", precision="exact"), workload.inputs()
+    )
 
 
 @functools.lru_cache(1)
 def _built(name: str, workload: Workload) -> implementations.Loss:
-    return implementations.build(name, TIMED[workload.case])
+    return implementations.build(name, WITH_COMPOSED[workload.case])
 
 
 def _check_same(name: str, workload: Workload, found: Outputs, backward: bool) -> None:
-    case, expected = TIMED[workload.case], _expected(workload)
+    case, expected = WITH_COMPOSED[workload.case], _expected(workload)
     may_use_tf32 = workload.dtype == "float32" and DEVICE == "cuda" and name in implementations.PEERS
     limits = AGREEMENT["float16" if may_use_tf32 else workload.dtype]
     if backward and (missing := set(case.trained) - set(found)):
@@ -119,7 +121,7 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
 def benchmark(name: str, workload: Workload, passes: str, timer: Timer = time_rounds) -> Record:
     """Check, weigh and time an implementation. For a baseline, running out of memory is a result."""
     record: Record = {**workload._asdict(), "implementation": name, "passes": passes}
-    pairs, dense = TIMED[workload.case].pairs(workload.batch), name not in ("triton", "torch")
+    pairs, dense = WITH_COMPOSED[workload.case].pairs(workload.batch), name not in ("triton", "torch")
     # A CPU process is killed rather than told, so ten float32 matrices must fit before it tries.
     if DEVICE == "cpu" and dense and 40 * pairs > psutil.virtual_memory().available:
         return record | {"out_of_memory": True}

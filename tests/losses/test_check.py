@@ -18,7 +18,7 @@ from tests.losses.seeded_calls import seeded_call
 from tests.support import DEVICE, make, python
 from wcl_fast import check, op
 from wcl_fast.selfcheck import accuracy, survey
-from wcl_fast.selfcheck.cases import CASES, PLAIN
+from wcl_fast.selfcheck.cases import CASES, LOSSES, PLAIN
 from wcl_kernels import tiles
 from wcl_kernels.gpu import finish
 from wcl_kernels.gpu import plan as gpu
@@ -256,24 +256,29 @@ def test_the_command_needs_torch_alone():
 import runpy, sys
 sys.modules.update(dict.fromkeys(["triton", "numpy", "psutil", "bench", "wcl_train"]))
 from wcl_fast.selfcheck import survey
-survey.TIMED_SECONDS, sys.argv[1:] = 0, ["--batch", "24", "--device", "cpu"]
+survey.TIMED_SECONDS, sys.argv[1:] = 0, ["--batch", "12", "--device", "cpu"]
 runpy.run_module("wcl_fast", run_name="__main__")
 """
     out = python("-c", script)
-    assert "All 12 checks passed." in out and len(re.findall(r"\| ok .*×", out)) == 12
-    assert {entry.function.__name__ for entry in survey.ENTRIES} == {
-        name for name in wcl_fast.__all__ if name.endswith("_loss") and name != "cached_loss"
-    }
+    rows = re.findall(r"^\| (\S+) +\| (\d+) +\| torch, exact \| ok (.*×)?", out, re.MULTILINE)
+    expected = [(name, width, bool(case.baseline)) for name, case in LOSSES.items() for width in case.widths]
+    assert [(name, int(width), bool(raced)) for name, width, raced in rows] == expected
+    assert f"All {len(rows)} checks passed." in out
+
+
+def test_every_loss_has_a_row():
+    public = {name for name in wcl_fast.__all__ if name.endswith("_loss") and name != "cached_loss"}
+    assert {case.function for case in LOSSES.values()} == {*public, "logsumexp"}
 
 
 @pytest.mark.parametrize(("effect", "words"), [(None, "Do not train"), (RuntimeError("ptxas"), "RuntimeError: ptxas")])
 def test_the_command_reports_a_failure_and_goes_on(effect, words, monkeypatch, capsys):
     monkeypatch.setattr(survey, "TIMED_SECONDS", 0)
-    monkeypatch.setattr(survey, "ENTRIES", survey.ENTRIES[:3])
+    monkeypatch.setattr(survey, "LOSSES", {name: CASES[name] for name in ("dcl", "bias")})
     monkeypatch.setattr(sweeps, "backward_area", mock.Mock(side_effect=effect))
     assert survey.main(["--batch", "8", "--device", "cpu"]) == 1
     out, progress = capsys.readouterr()
-    assert "1 of 2 checks FAILED" in out and words in out and "[2/2] Bias-amplifying ... ok" in progress
+    assert "1 of 2 checks FAILED" in out and words in out and "[2/2] bias, D = 128 ... ok" in progress
 
 
 @pytest.mark.parametrize(("free_gib", "batch"), [(80, 4104), (1.5, 2056), (0.5, 520)])

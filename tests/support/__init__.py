@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from wcl_fast.selfcheck.cases import PLAIN
+from wcl_fast.selfcheck.cases import PLAIN, moved
 
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,8 +30,7 @@ NEWEST = _triton_in("WCL_NEWEST_TRITON", "newest", "3.9")
 
 def make(case, batch, width, **options):
     """The same inputs on every machine."""
-    made = case.make(batch, width, **options)
-    return {name: x.detach().to(DEVICE).requires_grad_(x.requires_grad) for name, x in made.items()}
+    return moved(case.make(batch, width, **options), DEVICE)
 
 
 def gradients(case, inputs, loss, **options):

@@ -1,6 +1,9 @@
-"""The case table: one row for each loss, variant and form. Tests, benchmarks and the audit all read it."""
+"""The case table: one row for each loss, variant and form.
 
-from collections.abc import Mapping
+The tests, the benchmarks, the audit and `python -m wcl_fast` all read it, so a new loss needs only its row.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +12,7 @@ from torch import Tensor
 
 import wcl_fast
 from wcl_fast import op
+from wcl_fast.selfcheck import baselines
 
 VIEWS, TOWERS, RETRIEVAL = ("z1", "z2"), ("image", "text"), ("query", "key")
 RECTANGLE = ("anchors", "candidates")
@@ -18,7 +22,7 @@ STACKED = 3  # negatives for each query, or views of each sample, where an input
 @dataclass(frozen=True)
 class Case:
     name: str
-    function: str
+    function: str  # its name in `wcl_fast`, and in `baselines` if it has a dense formula there
     module: str | None
     inputs: tuple[str, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -27,13 +31,19 @@ class Case:
     jumps: bool = False  # the gradient is discontinuous in the cosines of ordinary inputs
     per_batch: tuple[str, ...] = ()  # keywords that are tensors; the parts of a tuple are guide_0, guide_1 and so on
     stacked: str | None = None  # the input that is 3-D
+    frozen: tuple[str, ...] = ()  # the inputs that receive no gradient
+    widths: tuple[int, ...] = (128,)  # at which `python -m wcl_fast` checks it
+    is_form: bool = False  # of another row, whose baseline does not serve it
 
     @property
     def trained(self) -> tuple[str, ...]:
         """The inputs that receive a gradient."""
-        if self.function == "positive_rank":
-            return ()
-        return self.inputs[:2] if self.function == "wcl_loss" else tuple(n for n in self.inputs if n != "labels")
+        return tuple(name for name in self.inputs if name not in (*self.frozen, "labels"))
+
+    @property
+    def baseline(self) -> Callable[..., Tensor] | None:
+        """The dense formula to race, if there is one. It takes the options and the inputs by name."""
+        return None if self.is_form else getattr(baselines, self.function, None)
 
     def keywords(self, temperature: float | Tensor | None = None) -> dict[str, Any]:
         """The case's options, at `temperature` if one is given and the loss has one."""
@@ -123,6 +133,11 @@ class Case:
         return made | {name: makers[name.rstrip("_012")]() for name in self.per_batch}
 
 
+def moved(inputs: Mapping[str, Tensor], device: str | torch.device) -> dict[str, Tensor]:
+    """Inputs that are made on the CPU and then moved are the same on every machine."""
+    return {name: x.detach().to(device).requires_grad_(x.requires_grad) for name, x in inputs.items()}
+
+
 def queue_size(batch: int) -> int:
     return batch + 3
 
@@ -140,14 +155,15 @@ def shifted_without_copies(pair: Any) -> Any:
 
 
 _WCL = ("z1", "z2", "b1", "b2")
+_ALSO_WIDE = (128, 768)  # rows that are too wide to stay on the chip take other kernels
 _SEMI_HARD = {"mining": "semi_hard"}
 _SIGLIP = {"logit_scale": 10.0, "logit_bias": -10.0}
 
 PLAIN = {
     case.name: case
     for case in (
-        Case("wcl", "wcl_loss", "WCLLoss", _WCL),
-        Case("wcl-distance", "wcl_loss", "WCLLoss", _WCL, {"difficulty": "distance"}),
+        Case("wcl", "wcl_loss", "WCLLoss", _WCL, frozen=_WCL[2:], widths=_ALSO_WIDE),
+        Case("wcl-distance", "wcl_loss", "WCLLoss", _WCL, {"difficulty": "distance"}, frozen=_WCL[2:]),
         Case("bias", "bias_amplifying_loss", "BiasAmplifyingLoss", ("b1", "b2"), scale=None),
         Case("bias-mean", "bias_amplifying_loss", "BiasAmplifyingLoss", ("b1", "b2"), {"negatives": "mean"}, None),
         Case("nt-xent", "nt_xent_loss", "NTXentLoss", VIEWS),
@@ -157,17 +173,20 @@ PLAIN = {
         Case("logistic-semi-hard", "nt_logistic_loss", "NTLogisticLoss", VIEWS, _SEMI_HARD, jumps=True),
         Case("triplet", "margin_triplet_loss", "MarginTripletLoss", VIEWS, scale=None, jumps=True),
         Case("triplet-semi-hard", "margin_triplet_loss", "MarginTripletLoss", VIEWS, _SEMI_HARD, None, jumps=True),
-        Case("info-nce", "info_nce_loss", "InfoNCELoss", RETRIEVAL, anchors_per_row=1),
+        Case("info-nce", "info_nce_loss", "InfoNCELoss", RETRIEVAL, anchors_per_row=1, widths=_ALSO_WIDE),
         Case("info-nce-queue", "info_nce_loss", "InfoNCELoss", (*RETRIEVAL, "negatives"), anchors_per_row=1),
-        Case("clip", "clip_loss", "ClipLoss", TOWERS, {"logit_scale": 1 / 0.07}, "logit_scale"),
-        Case("siglip", "siglip_loss", "SigLipLoss", TOWERS, _SIGLIP, "logit_scale", anchors_per_row=1),
+        Case("clip", "clip_loss", "ClipLoss", TOWERS, {"logit_scale": 1 / 0.07}, "logit_scale", widths=_ALSO_WIDE),
+        Case(
+            "siglip", "siglip_loss", "SigLipLoss", TOWERS, _SIGLIP, "logit_scale", anchors_per_row=1, widths=_ALSO_WIDE
+        ),
         Case("supcon", "supcon_loss", "SupConLoss", ("embeddings", "labels"), anchors_per_row=1),
     )
 }
 
 
 def _form(name: str, of: str, options: Mapping[str, Any] | None = None, **changes: Any) -> Case:
-    return replace(PLAIN[of], name=name, options={**PLAIN[of].options, **(options or {})}, **changes)
+    options = {**PLAIN[of].options, **(options or {})}
+    return replace(PLAIN[of], name=name, options=options, widths=Case.widths, is_form=True, **changes)
 
 
 # The same losses with weights of the user's own, or in another form.
@@ -194,7 +213,7 @@ FORMS = {
         _form("supcon-views", "supcon", inputs=("embeddings",), stacked="embeddings", anchors_per_row=STACKED),
     )
 }
-RANK = Case("rank", "positive_rank", None, ("x1", "x2"), scale=None, anchors_per_row=1)  # it has no gradient
+RANK = Case("rank", "positive_rank", None, ("x1", "x2"), scale=None, anchors_per_row=1, frozen=("x1", "x2"))
 
 # The primitive, over a square of pairs. It has no module, and its keywords are not those of the losses.
 _SUM = Case("logsumexp", "logsumexp", None, RECTANGLE, {"temperature": 0.07, "reduction": "mean"}, anchors_per_row=1)
@@ -203,7 +222,9 @@ _WEIGHTED_SUM = replace(
     name="logsumexp-weighted",
     options={**_SUM.options, "pair_weight": shifted_without_copies},
     per_batch=("anchor_ids", "candidate_ids", "candidate_weight", "positive", "guide_0", "guide_1", "values_0"),
+    is_form=True,
 )
 SUMS = {case.name: case for case in (_SUM, _WEIGHTED_SUM)}
 
-CASES = PLAIN | FORMS | SUMS | {RANK.name: RANK}
+LOSSES = PLAIN | FORMS | SUMS  # all that have a gradient
+CASES = LOSSES | {RANK.name: RANK}

@@ -3,8 +3,10 @@
 import functools
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -78,3 +80,14 @@ def peak_bytes(step: Step, device: torch.device) -> int:
     assert profile.kineto_results is not None
     changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
     return max(itertools.accumulate(size for _, size in changes), default=0)
+
+
+class Cost(NamedTuple):
+    seconds: float  # the median
+    peak_bytes: int | None  # None on a device that cannot tell
+
+
+def cost(step: Step, device: torch.device, seconds: float) -> Cost:
+    """Of a step that is repeated for about `seconds`."""
+    median = statistics.median(time_rounds(step, device, seconds))
+    return Cost(median, peak_bytes(step, device) if device.type in ("cpu", "cuda") else None)
