@@ -186,6 +186,10 @@ def test_each_module(name):
     assert report.ok and report.call.startswith(case.function)
 
 
+def test_losses_that_cancel_in_their_mean_are_no_false_alarm():
+    assert check(CASES["bias-mean"], make(CASES["bias-mean"], 1032, 128)).ok
+
+
 def test_a_threshold_in_a_weight_function_is_no_false_alarm():
     query, key = views(batch=64)
     threshold = torch.cosine_similarity(query[0], key[1], 0).item()

@@ -147,10 +147,13 @@ class LossCall:
         else:
             with torch.no_grad():
                 anchors = self._forward(reduction="none")
-        if not self.sums_only:
-            return Result(value, anchors, gradients)
-        added = 1 if self.arguments["reduction"] == "mean" else max(1, len(anchors))
-        return Result(value, anchors, gradients, least_loss=added, least_anchor=1.0)
+        count = max(1, len(anchors))
+        added = 1 if self.arguments.get("reduction", "mean") == "mean" else count
+        if self.sums_only:
+            return Result(value, anchors, gradients, least_loss=added, least_anchor=1.0)
+        # Losses of both signs can cancel in their sum, and their errors do not.
+        cancelled = float(anchors.clamp_max(0).abs().sum()) * added / count
+        return Result(value, anchors, gradients, least_loss=max(cancelled, LEAST_SIZE))
 
 
 def _is_embedding(name: str, x: Tensor) -> bool:
