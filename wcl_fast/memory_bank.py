@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wcl_fast._call import agreement, distributed, validation
-from wcl_fast._call.observing import observers
+from wcl_fast._call.state import observers
 from wcl_fast.losses.softmax import VIEWS
 from wcl_fast.losses.towers import info_nce_loss
 from wcl_kernels.lengths import unit_rows

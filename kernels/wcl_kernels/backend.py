@@ -82,7 +82,7 @@ class Group(Protocol):
         """In a problem that `shares_columns`, bring the ranks' sums for each column together at its home."""
 
     def epilogue(self) -> Losses:
-        """Take the loss's last step, and store its derivatives in the stats."""
+        """Take the loss's epilogue, and store its derivatives in the stats."""
 
     def backward(self) -> None:
         """In an `early` problem, add what these anchors' losses owe to the grad_accs."""
@@ -148,7 +148,7 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, ranks: Ranks, named: R
                     group.forward(sweep_pass)
             if plan.problem.shares_columns and ranks.samples:
                 group.merge_columns(ranks.samples)
-            with named("rows"):
+            with named("epilogue"):
                 losses.append(group.epilogue())
             if plan.problem.early:
                 with named(f"backward {loss.sums.name}"):

@@ -1,6 +1,6 @@
 """What a loss is made of. The files in `losses/` are written in these terms, and both fast back ends run them.
 
-A loss sums some *terms* over each anchor's candidates, and a *last step* turns the sums into the anchor's loss.
+A loss sums some *terms* over each anchor's candidates, and an *epilogue* turns the sums into the anchor's loss.
 Its functions are element-wise, and use only arithmetic, named tuples, numbers, `op` and one another. They run as
 they are on PyTorch tensors, and `translate` compiles the same source for Triton. The loops around them own the
 masks, the weights, the running maxima, the sums and the count of candidates.
@@ -55,7 +55,7 @@ class RowMax(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """What a last step knows besides the sums."""
+    """What an epilogue knows besides the sums."""
 
     positive: Value  # the logit of its positive
     row_max: Value  # the logit at which `Pair.e` is 1
@@ -128,7 +128,7 @@ LOSSES: dict[str, "PairLoss"] = {}  # every PairLoss by name, which is how an op
 class PairLoss:
     name: str
     sums: Pass
-    last_step: Callable[[Record, Anchor], Outcome]
+    epilogue: Callable[[Record, Anchor], Outcome]
     slopes: Any  # the type of `Outcome.slopes`; `Nothing` if there is no gradient
     options: Any = Nothing  # a named tuple of numbers that are not negative
     first_pass: Pass | None = None
@@ -162,7 +162,7 @@ class PairLoss:
 
     @functools.cached_property
     def reads(self) -> frozenset[str]:
-        return names_read(self.last_step, self.norms).union(*(each.reads for each in self.passes))
+        return names_read(self.epilogue, self.norms).union(*(each.reads for each in self.passes))
 
     @functools.cached_property
     def exponential(self) -> bool:

@@ -188,7 +188,7 @@ class Lengths(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """The stats that the last step leaves besides the slopes. Like them, they scale with the upstream gradient."""
+    """The stats that the epilogue leaves besides the slopes. Like them, they scale with the upstream gradient."""
 
     ceiling: Value  # at least the size of any derivative of the anchor's loss
     by_positive: Value

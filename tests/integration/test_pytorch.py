@@ -338,5 +338,5 @@ def test_nvtx_ranges_name_each_pass_and_are_not_made_when_off(backend, monkeypat
     assert not nvtx.annotate.called
     monkeypatch.setattr(profiling, "_enabled", True)
     run(CASES["wcl"], inputs, backend=backend)
-    passes = ["forward similarity_norms", "forward similarity_weighted", "rows", "backward similarity_weighted"]
+    passes = ["forward similarity_norms", "forward similarity_weighted", "epilogue", "backward similarity_weighted"]
     assert [call.args[0] for call in nvtx.annotate.call_args_list] == ["prepare", *passes, "finish"]

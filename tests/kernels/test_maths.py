@@ -133,7 +133,7 @@ def test_what_a_loss_reads_is_derived(own_loss, backend):
 )
 def test_a_missing_declaration_is_refused(own_loss, changes, message):
     with pytest.raises(ValueError, match=message):
-        own_loss(**{"sums": EXP, "last_step": cross_entropy, "slopes": Total} | changes)
+        own_loss(**{"sums": EXP, "epilogue": cross_entropy, "slopes": Total} | changes)
 
 
 def test_a_name_that_is_taken_is_refused():

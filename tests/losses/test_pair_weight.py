@@ -2,6 +2,7 @@
 
 import math
 import operator
+from unittest import mock
 
 import pytest
 import torch
@@ -216,6 +217,22 @@ def test_compiled_with_thresholds_that_change(backend, dynamic):
     query, key = torch.randn(2, 24, 16, device=DEVICE)
     for margin, flag in ((0.1, 1), (0.2, 2), (0.3, 0)):
         assert_near([compiled(query, key, margin, flag)], [loss(query, key, margin, flag)])
+
+
+def test_a_pytorch_without_dynamos_private_names_loses_only_the_single_graph(backend, monkeypatch):
+    monkeypatch.setattr("wcl_fast._call.dynamo._wrap_comparisons", mock.Mock(side_effect=ImportError))
+    query, key = torch.randn(2, 12, 8, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+    def loss(margin, flag):
+        def weight(pair):
+            return op.where(op.where(pair.cos > margin, 1.0, 0.0) == flag, 1.0, 0.0)
+
+        return wcl_fast.info_nce_loss(query, key, pair_weight=weight, backend=backend)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, backend="eager")
+    for numbers in [(0.1, 1.0), (-0.2, 0.0), (0.3, 1.0)]:
+        assert_near([compiled(*numbers)], [loss(*numbers)])
 
 
 @pytest.mark.parametrize("compare", [operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt])

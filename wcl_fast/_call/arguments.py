@@ -11,16 +11,13 @@ from wcl_fast._call import agreement, backends, distributed, validation
 from wcl_fast._call.call import Call, Kind
 from wcl_fast._call.distributed import ONE_RANK, Spread
 from wcl_fast._call.keywords import complete
-from wcl_fast._call.observing import observers
 from wcl_fast._call.pair_weight import trace
+from wcl_fast._call.state import MOST_KINDS, kinds, observers
 from wcl_fast._call.validation import Names
 from wcl_fast.reference import PairWeight
 from wcl_kernels.problem import Inputs
 
 Guide = Sequence[Tensor] | None
-
-MOST_KINDS = 256
-_kinds: dict[Any, Kind] = {}  # of the calls on one rank that have passed their checks
 
 
 def checked_call(
@@ -40,8 +37,8 @@ def checked_call(
 
     A function that made its `inputs` out of other arguments passes those `as_given`, so that the call can be repeated.
     """
-    agreed, group, across_ranks = None, common.get("process_group"), _spans_ranks(common)
-    if across_ranks and common.get("even_batches") is not True:
+    agreed = None
+    if _waits_for_ranks(common):
 
         def check_and_describe() -> agreement.Description:
             named, given = _with_guide(names, inputs, guide, pair_weight)
@@ -52,35 +49,49 @@ def checked_call(
             compared |= _checked_options(options, given) | {"pair_weight": trace(pair_weight, given)}
             return agreement.describe(loss, named, given, compared)
 
-        agreed = agreement.agree(check_and_describe, names, inputs, group)
+        agreed = agreement.agree(check_and_describe, names, inputs, common.get("process_group"))
 
     named, given = _with_guide(names, inputs, guide, pair_weight)
-    key = None if across_ranks else _key(named, given, common)
-    kind = None if key is None else _kinds.get(key)
-    if kind is None:
+    if _spans_ranks(common):
         chosen = complete(common)
         validation.tensors(named, given, with_views)
         given = given if agreed is None else _in_dtypes(given, agreed.dtypes)
-        kind = _kind(named, given, chosen, _spread(given, group, agreed, pool_negatives) if across_ranks else ONE_RANK)
-        if key is not None:
-            if len(_kinds) == MOST_KINDS:
-                _kinds.clear()
-            _kinds[key] = kind
+        kind = _kind(named, given, chosen, _spread(given, chosen["process_group"], agreed, pool_negatives))
+    else:
+        kind = _kind_on_one_rank(named, given, common, with_views)
 
-    # Values can change from one call of a kind to the next.
-    if kind.has_inference_tensors:
-        given = Inputs(*[x if x is None else _saveable(x) for x in given])  # type: ignore[arg-type]
-    if given.ids is not None or given.weights is not None:
-        validation.weight_values(named, given)
-        given = _split_samples_from_negatives(given, kind.dtype, agreed)
+    given = _with_checked_values(named, given, kind, agreed)
     call = Call(given, _checked_options(options, given), trace(pair_weight, given), kind)
     if observers:
-        tensors = as_given or dict(zip(names, inputs, strict=True))
-        arguments = {**tensors, "guide": tensors.get("guide", guide), "pair_weight": pair_weight}
-        observers[-1].note_call(
-            loss, {n: x for n, x in arguments.items() if x is not None} | options | dict(common), kind
-        )
+        tensors = as_given or {**dict(zip(names, inputs, strict=True)), "guide": guide}
+        arguments = {name: x for name, x in {**tensors, "pair_weight": pair_weight}.items() if x is not None}
+        observers[-1].note_call(loss, arguments | options | dict(common), kind)
     return call
+
+
+def _kind_on_one_rank(names: Names, inputs: Inputs, common: Mapping[str, Any], with_views: bool) -> Kind:
+    """Shapes, dtypes and keywords are checked only when they are new."""
+    key = _key(names, inputs, common)
+    if key is not None and (kind := kinds.get(key)):
+        return kind
+    chosen = complete(common)
+    validation.tensors(names, inputs, with_views)
+    kind = _kind(names, inputs, chosen, ONE_RANK)
+    if key is not None:
+        if len(kinds) == MOST_KINDS:
+            kinds.clear()
+        kinds[key] = kind
+    return kind
+
+
+def _with_checked_values(names: Names, inputs: Inputs, kind: Kind, agreed: agreement.Agreed | None) -> Inputs:
+    """Values can change from one call of a kind to the next."""
+    if kind.has_inference_tensors:
+        inputs = Inputs(*[x if x is None else _saveable(x) for x in inputs])  # type: ignore[arg-type]
+    if inputs.ids is None and inputs.weights is None:
+        return inputs
+    validation.weight_values(names, inputs)
+    return _split_samples_from_negatives(inputs, kind.dtype, agreed)
 
 
 def refuse(error: Exception, first: Any, common: Mapping[str, Any]) -> NoReturn:
@@ -89,13 +100,17 @@ def refuse(error: Exception, first: Any, common: Mapping[str, Any]) -> NoReturn:
     def check() -> NoReturn:
         raise error
 
-    if _spans_ranks(common) and common.get("even_batches") is not True:
+    if _waits_for_ranks(common):
         agreement.agree(check, None, Inputs(first), common.get("process_group"))
     raise error
 
 
 def _spans_ranks(common: Mapping[str, Any]) -> bool:
     return common.get("gather_distributed") is True and distributed.spans_ranks(common.get("process_group"))
+
+
+def _waits_for_ranks(common: Mapping[str, Any]) -> bool:
+    return _spans_ranks(common) and common.get("even_batches") is not True
 
 
 def _key(names: Names, inputs: Inputs, common: Mapping[str, Any]) -> Any:

@@ -31,13 +31,18 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @constant_when_compiled
-def specialise_numbers_compared_with(kind: type) -> None:
+def specialise_numbers_compared_with(kind: type) -> bool:
     """Call while compiling, so that a number compared with an instance of `kind` is a constant of the graph.
 
     Dynamo makes a symbol of a number that has changed. It then fails on `instance > symbol`, and takes
-    `instance == symbol` for False, without asking the instance. No other comparison is touched.
+    `instance == symbol` for False, without asking the instance. So this wraps one of its methods, for the whole
+    process. No other comparison is touched. It returns False if this PyTorch lacks the private names that it needs.
     """
-    _wrap_comparisons(kind)
+    try:
+        _wrap_comparisons(kind)
+    except (ImportError, AttributeError):
+        return False
+    return True
 
 
 @functools.cache

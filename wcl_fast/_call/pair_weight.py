@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from wcl_fast._call import validation
-from wcl_fast._call.dynamo import specialise_numbers_compared_with
+from wcl_fast._call.dynamo import never_compiled, specialise_numbers_compared_with
 from wcl_kernels.expression import LEAF, Step, WeightInputs
 from wcl_kernels.problem import Inputs
 
@@ -175,8 +175,8 @@ def trace(function: Callable[[Any], Any] | None, inputs: Inputs) -> Weight:
     if function is None:
         return NO_WEIGHT
     validation.option("pair_weight", function)
-    if torch.compiler.is_compiling():
-        specialise_numbers_compared_with(Symbol)
+    if torch.compiler.is_compiling() and not specialise_numbers_compared_with(Symbol):
+        return _trace_outside_the_graph(function, inputs)
     values = 0 if inputs.values is None else inputs.values.shape[1]
     tape, readable = _Tape(values), Readable(inputs.second is not None, inputs.guide_first is not None, values)
     try:
@@ -192,3 +192,8 @@ def trace(function: Callable[[Any], Any] | None, inputs: Inputs) -> Weight:
     # A plan is found by the steps alone, so they must settle how many constants there are.
     constants = [step for step in steps if step.operation == LEAF and step.operands[0] >= tape.first_constant]
     return Weight(steps, tuple(tape.constants[: len(constants)]))
+
+
+@never_compiled
+def _trace_outside_the_graph(function: Callable[[Any], Any], inputs: Inputs) -> Weight:
+    return trace(function, inputs)

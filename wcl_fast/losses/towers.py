@@ -67,7 +67,7 @@ def info_nce_loss(
     inputs = Inputs(query, key, negatives, mask=mask, ids=ids, weights=candidate_weight, negative_mask=negative_mask)
     names, as_given = RETRIEVAL, None
     if sampling_probability is not None:
-        as_given = {**dict(zip(RETRIEVAL, inputs, strict=True)), "sampling_probability": sampling_probability}
+        as_given = dict(zip(RETRIEVAL, inputs, strict=True), guide=guide, sampling_probability=sampling_probability)
         try:
             log_q.check(RETRIEVAL, inputs, sampling_probability)
         except (TypeError, ValueError) as error:

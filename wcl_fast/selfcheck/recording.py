@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from wcl_fast._call import validation
 from wcl_fast._call.call import Kind
-from wcl_fast._call.observing import observers
+from wcl_fast._call.state import observers
 from wcl_fast.caching import graphs
 from wcl_fast.caching.state import RandomState, State
 from wcl_fast.selfcheck.calls import LossCall

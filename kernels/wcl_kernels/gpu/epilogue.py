@@ -1,4 +1,4 @@
-"""The kernel after the forward sweeps: merge each anchor's slots, take the loss's last step, and reduce the losses."""
+"""The kernel after the forward sweeps: merge each anchor's slots, take the loss's epilogue, and reduce the losses."""
 
 import triton
 import triton.language as tl
@@ -105,10 +105,10 @@ def _epilogue(
         scale=common.scale,
         options=records.load_options(scalars, VARIANT),
     )
-    outcome = VARIANT.last_step(acc.sums, anchor)
+    outcome = VARIANT.epilogue(acc.sums, anchor)
 
     live = inside & (info.live != 0)
-    sound = tl.where(is_finite(anchor.positive), 1.0, float("nan"))  # a last step could hide a NaN behind a `where`
+    sound = tl.where(is_finite(anchor.positive), 1.0, float("nan"))  # an epilogue could hide a NaN behind a `where`
     loss = tl.where(live, outcome.loss * sound, 0.0)
     ceiling = tl.zeros_like(loss)
     if VARIANT.differentiates:
@@ -157,9 +157,9 @@ def plan_epilogue(tiling: Tiling, slots: Slots, second_slots: int, band: int, an
     """`anchors` count from the first side's first own row."""
     loss, rows, own = tiling.loss, tiling.stats_rows, tiling.sides.first.own
     variant = Variant(
-        name=f"wcl_rows_{loss.name}",
+        name=f"wcl_epilogue_{loss.name}",
         acc=accumulator_variant(tiling, loss.sums),
-        last_step=for_triton(loss.last_step),
+        epilogue=for_triton(loss.epilogue),
         options=loss.options,
         sloped_terms=sloped_terms(tiling),
         row_max_row=rows.row_max,

@@ -69,8 +69,8 @@ def _plan_group(problem: tiling.Tiling, band: int, anchors: range) -> GroupPlan:
         else:
             earlier_slots = first.slots.size
     last = planned[loss.sums] = passes.plan_pass(problem, loss.sums, earlier_slots, anchors)
-    last_step = epilogue.plan_epilogue(problem, last.slots, last.second_slots, band, anchors)
-    return GroupPlan(planned, norms, last_step, backward.plan_band(problem, band, anchors) if problem.banded else [])
+    losses = epilogue.plan_epilogue(problem, last.slots, last.second_slots, band, anchors)
+    return GroupPlan(planned, norms, losses, backward.plan_band(problem, band, anchors) if problem.banded else [])
 
 
 class Plan:

@@ -3,7 +3,7 @@
 u_i and v_i are anchor i's difficulty scores under the main encoder and under the biased one, which is the guide
 here, each divided by its L2 norm over the negatives. A first pass finds those norms, and a second sums w·e.
 
-No gradient flows through w, so w·e is its own derivative by the logit. The last step is therefore DCL's:
+No gradient flows through w, so w·e is its own derivative by the logit. The epilogue is therefore DCL's:
 
     debias(S) = max((S − τ⁺·N·p_i) / (1 − τ⁺), N·exp(−1/t)).
 """
@@ -66,7 +66,7 @@ BY_SIMILARITY = PairLoss(
     first_pass=Pass(similarity_norms, rescale=rescale_squares, per_encoder=True),
     norms=norms_of_similarities,
     sums=Pass(similarity_weighted),
-    last_step=debiased_cross_entropy,
+    epilogue=debiased_cross_entropy,
     slopes=Total,
     options=DebiasedOptions,
 )
@@ -113,7 +113,7 @@ BY_DISTANCE = PairLoss(
     first_pass=Pass(distance_norms, ignored_at=math.inf, per_encoder=True),
     norms=norms_of_distances,
     sums=Pass(distance_weighted, rescale=rescale_total),
-    last_step=debiased_cross_entropy,
+    epilogue=debiased_cross_entropy,
     slopes=Total,
     options=DebiasedOptions,
 )

@@ -1,4 +1,4 @@
-"""The step after the forward sweeps: the loss's last step, whose derivatives go into the stats."""
+"""The step after the forward sweeps: the loss's epilogue, whose derivatives go into the stats."""
 
 from torch import Tensor
 
@@ -27,9 +27,9 @@ def epilogue(context: Context, anchors: range, acc: Accumulator | None) -> Losse
     # The same way as a tile's logits, so that the rounding of the scale cancels between them.
     positive = context.logits(info.positive * context.gain_squared)
     candidates = float(problem.candidates) if acc.candidates is None else acc.candidates
-    outcome = problem.loss.last_step(acc.sums, Anchor(positive, row_max, candidates, numbers.scale, numbers.options))
+    outcome = problem.loss.epilogue(acc.sums, Anchor(positive, row_max, candidates, numbers.scale, numbers.options))
 
-    flaw = positive - positive  # NaN unless it is finite, which a last step could hide behind a `where`
+    flaw = positive - positive  # NaN unless it is finite, which an epilogue could hide behind a `where`
     masked = info.live == 0 if problem.shapes.dtypes.mask is not None else None
     if any(problem.request.wanted):
         _store_derivatives(context, anchors, acc.sums, outcome)

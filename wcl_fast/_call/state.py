@@ -1,4 +1,4 @@
-"""Where `check` and `tune` listen in on the losses. While neither runs, a loss pays for one test of an empty list."""
+"""All that one call leaves for the next, apart from the back ends' cached plans and what is known of a GPU."""
 
 from typing import Any, Protocol
 
@@ -15,4 +15,9 @@ class Observer(Protocol):
         """A module may be about to change its buffers."""
 
 
+# Where `check` and `tune` listen in on the losses. While neither runs, a loss pays for one test of an empty list.
 observers: list[Observer] = []
+
+# The kinds of the calls on one rank that have passed their checks, so that the next such call can skip them.
+kinds: dict[Any, Kind] = {}
+MOST_KINDS = 256
