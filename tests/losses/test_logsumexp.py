@@ -167,6 +167,18 @@ def test_compiled_as_one_graph_with_changing_sizes(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_by_default_a_positive_cancels_near_convergence_under_autocast(backend):
+    generator = torch.Generator().manual_seed(0)
+    key, noise = torch.randn(2, 130, 64, generator=generator).to(DEVICE)
+    query, key, t = (key + 0.8 * noise).requires_grad_(), key.requires_grad_(), 0.05
+    logits = F.normalize(query.double()) @ F.normalize(key.double()).T / t
+    expected = F.cross_entropy(logits, torch.arange(130, device=DEVICE))
+    with torch.autocast(DEVICE, torch.bfloat16), tiles.tuned(fast_from=(0, 0)):
+        found = (logsumexp(query, key, temperature=t, backend=backend) - F.cosine_similarity(query, key) / t).mean()
+    assert expected < 0.01
+    assert_near(*[torch.autograd.grad(loss, [query, key]) for loss in (found, expected)], 2e-3)
+
+
 def test_autocast_leaves_the_sums_in_float32(backend):
     a, c = rows(9).bfloat16(), rows(20, seed=1)
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -17,7 +17,8 @@ def sum_keywords(call: Call) -> dict[str, Any]:
     Rows are widened first so that the parts of their gradient, which nearly cancel, are added before any rounding.
     """
     kind = call.kind
-    keywords = {"backend": kind.backend, "precision": kind.precision, "workspace": kind.workspace}
+    precision = "fast" if kind.may_round(call.inputs.first.device) else "exact"
+    keywords = {"backend": kind.backend, "precision": precision, "workspace": kind.workspace}
     return keywords | {"gather_distributed": call.samples is not None}
 
 

@@ -67,7 +67,8 @@ def logsumexp(
             The positive stays in the sum unless the ids leave it out.
         guide: Another encoder's embeddings of `(anchors, candidates)`, of any width, for `pair_weight` to read.
         values: Up to four tensors of A entries, which `pair_weight` reads, as floats, in `pair.values[n]`.
-        **common: `backend` and the other keywords listed in `wcl_fast`. Here `reduction` defaults to "none".
+        **common: `backend` and the other keywords listed in `wcl_fast`. Here `reduction` defaults to "none", and
+            a `precision` of "auto" means "exact": a positive that you subtract would not cancel in a rounded sum.
 
     Returns:
         [A] logarithms.
@@ -79,6 +80,8 @@ def logsumexp(
     """
     given = _Given(anchors, candidates, anchor_ids, candidate_ids, candidate_weight, positive, guide, values)
     keywords = {"reduction": "none", **common}
+    if keywords.get("precision", "auto") == "auto":
+        keywords["precision"] = "exact"
     try:
         _refuse_other_losses_options(common)
         _check(given, pair_weight)
