@@ -89,7 +89,7 @@ def test_evaluation_gives_the_loss(mode, views):
 
 
 def test_only_one_micro_batchs_activations_are_alive_at_a_time(views):
-    model, saved, most = encoder(), weakref.WeakSet(), []
+    model, saved, most = returning(lambda z: [{"rows": z}]), weakref.WeakSet(), []
 
     class Saved:
         def __init__(self, tensor):
@@ -98,7 +98,7 @@ def test_only_one_micro_batchs_activations_are_alive_at_a_time(views):
             most.append(sum(each.tensor.numel() for each in saved if each.tensor.shape == (1, 16)))
 
     with torch.autograd.graph.saved_tensors_hooks(Saved, lambda each: each.tensor):
-        cached_backward(lambda z: z.square().sum(), [(model, views[0])], micro_batch=1)
+        cached_backward(lambda out: out["rows"].square().sum(), [(model, views[0])], micro_batch=1)
     assert max(most) == 2 * 16  # the Tanh's output, saved by it and by the layer after it
 
 
@@ -287,6 +287,28 @@ def returning(function):
     return nn.Sequential(encoder(), Apply(function))
 
 
+MISFITS = {
+    r"has shape \(16,\) for 4 rows": lambda z: z.flatten(),
+    r"rows of the shapes \[\(3,\), \(4,\)\]": lambda z: z @ z.T,
+    "is of type object": lambda z: object(),
+    "differs from one micro-batch to another": len,
+    "Return the same structure": lambda z: list(z),
+    "whatever varies as a tensor": lambda z: z if len(z) == 4 else None,
+    "as an integer may count": lambda z: z.shape[1],
+    "may count only one micro-batch": lambda z: z[0].isfinite().sum(),
+}
+
+
+@pytest.mark.parametrize("message", MISFITS)
+def test_only_the_outputs_that_the_loss_uses_must_fit_together(message, views):
+    cached, plain = with_twin(returning(lambda z: {"inner": (MISFITS[message](z), z)}))
+    with pytest.raises(RuntimeError, match=rf"uses output\['inner'\]\[0\] of passes\[0\] .*{message}"):
+        cached_backward(lambda out: squares(out["inner"][1]) + out["inner"][0], [(cached, views[0])], micro_batch=4)
+    cached_backward(lambda out: squares(out["inner"][1]), [(cached, views[0])], micro_batch=4)
+    squares(plain(views[0])["inner"][1]).backward()
+    assert_same_gradients(cached, plain)
+
+
 X = torch.ones(11, 6, dtype=torch.float64)
 BAD_PASSES = {
     "at least one": [],
@@ -295,12 +317,8 @@ BAD_PASSES = {
     "a tensor, a tuple or a mapping, got ndarray": [(encoder(), X.numpy())],
     r"an entry for each row, as in \(texts,\)": [(encoder(), ["a", "b"])],
     r"equally many rows, got \[11, 5\]": [(TwoTowers(), (X, X[:5]))],
-    r"got 4 rows but returned shape \(24,\)": [(nn.Flatten(0), X)],
     "micro_batch is 4, but .* a MicroBatch of 11 rows": [(encoder(), [MicroBatch(X, rows=11)])],
-    r"output\[1\] of passes\[0\] \(Sequential\) is of type object": [(returning(lambda z: (z, object())), X)],
-    "must return a tensor, but .* returned None": [(returning(lambda z: None), X)],
-    "the same structure for every micro-batch": [(returning(lambda z: (z, len(z))), X)],
-    r"one shape in all micro-batches, got \[\(3,\), \(4,\)\]": [(returning(lambda z: z @ z.T), X)],
+    "must return a tensor, .* but .* returned None": [(returning(lambda z: None), X)],
     r"0-dim tensor, got shape \(11, 4\)": [(encoder(), X)],
 }
 

@@ -127,3 +127,41 @@ def test_a_transformers_encoder_fed_by_its_tokenizer():
     expected.backward()
     torch.testing.assert_close(loss, expected)
     assert_same_gradients(cached, plain)  # the unused pooler's stay None
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize("rows", [10, 12], ids=["uneven", "even"])
+def test_transformers_clip_trains_on_its_embeddings_but_not_on_its_logits(rows):
+    from transformers import CLIPConfig, CLIPModel
+
+    torch.manual_seed(0)
+    text = TOWER | {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": 2}
+    config = CLIPConfig(text_config=text, vision_config=TOWER | {"image_size": 8, "patch_size": 4}, projection_dim=8)
+    cached, plain = with_twin(CLIPModel(config).double())
+    batch = {"input_ids": torch.randint(3, 50, (rows, 5)), "pixel_values": torch.randn(rows, 3, 8, 8).double()}
+
+    def objective(out):
+        return wcl_fast.clip_loss(out.image_embeds, out.text_embeds, cached.logit_scale.exp())
+
+    wcl_fast.cached_backward(objective, [(cached, batch)], micro_batch=4)
+    plain(**batch, return_loss=True).loss.backward()
+    assert_same_gradients(cached, plain)
+    with pytest.raises(RuntimeError, match=r"logits_per_image.* only the rows of one micro-batch"):
+        wcl_fast.cached_loss(lambda out: out.logits_per_image.diagonal().mean(), [(cached, batch)], micro_batch=4)
+
+
+def test_a_transformers_decoder_may_return_its_cache():
+    from transformers import LlamaConfig, LlamaModel
+
+    torch.manual_seed(0)
+    (cached, plain), tokens = with_twin(LlamaModel(LlamaConfig(vocab_size=50, **TOWER))), torch.randint(50, (10, 5))
+
+    def objective(out):
+        assert out.past_key_values is not None
+        return wcl_fast.nt_xent_loss(*out.last_hidden_state[:, -1].chunk(2), temperature=1.0)
+
+    wcl_fast.cached_backward(objective, [(cached, tokens)], micro_batch=4)
+    objective(plain(tokens)).backward()
+    assert_same_gradients(cached, plain)

@@ -1,88 +1,173 @@
-"""Joining the outputs of an encoder's micro-batches into those of the whole batch."""
+"""Joining the outputs of an encoder's micro-batches into those of the whole batch.
 
+Only what the loss function uses must fit together. It gets an `Unusable` in place of anything else.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from wcl_fast.caching import scalars
+
+# All that one forward pass returned, by paths such as "output['logits'][0]".
+Run = dict[str, Any]
+_ROOT = "output"
+
+
+class _Container(NamedTuple):
+    """One level of a tuple, a list or a mapping."""
+
+    structure: pytree.TreeSpec
+    paths: list[str]  # those of its entries
+
+
+class _Kept(NamedTuple):
+    """A tensor of the first run."""
+
+    tensor: Tensor
+    had_graph: bool
+
+
+def unpack(result: Any, path: str = _ROOT) -> Run:
+    if isinstance(result, Mapping) and pytree.tree_is_leaf(result):
+        result = dict(result)
+    if pytree.tree_is_leaf(result):
+        return {path: result}
+    outermost = id(result)  # pytree keeps `is_leaf` in a reference cycle, which must not hold the result's graph
+    entries, structure = pytree.tree_flatten(result, is_leaf=lambda each: id(each) != outermost)
+    paths = [f"{path}[{key!r}]" for key in (result if isinstance(result, Mapping) else range(len(entries)))]
+    run = {path: _Container(structure, paths)}
+    for entry, entry_path in zip(entries, paths, strict=True):
+        run |= unpack(entry, entry_path)
+    return run
+
+
+def _pack(run: Run, path: str) -> Any:
+    value = run[path]
+    if isinstance(value, _Container):
+        return value.structure.unflatten([_pack(run, entry_path) for entry_path in value.paths])
+    return value
+
+
+def without_graph(run: Run) -> Run:
+    def keep(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            # The copy lets go of whatever an output is a view of, such as all tokens behind a class token.
+            return _Kept(value.detach().clone(), value.requires_grad)
+        # Any other object, such as a decoder's cache, may hold the graph.
+        return value if isinstance(value, _Container | str | int | float | None) else type(value)
+
+    return {path: keep(value) for path, value in run.items()}
+
 
 @dataclass(frozen=True)
-class Outputs:
-    """What an encoder returned: its tensors, and the structure around them."""
+class Output:
+    """A tensor that the loss function can use."""
 
-    tensors: list[Tensor]
-    names: list[str]  # the tensors', for messages
-    have_graphs: list[bool]  # whether each required a gradient when it was returned
-    constants: dict[int, Any]  # what is not a tensor, by its place among the structure's leaves
-    structure: pytree.TreeSpec
+    path: str
+    name: str  # for messages
+    has_rows: bool  # if not, it is one number for the whole batch
+    had_graphs: list[bool]  # in each micro-batch of the first run
 
-    @classmethod
-    def of(cls, result: Any, encoder_name: str) -> "Outputs":
-        if isinstance(result, Mapping) and pytree.tree_is_leaf(result):
-            result = dict(result)
-        leaves, structure = pytree.tree_flatten(result)
-        tensors, names, constants = [], [], {}
-        for place, (key, leaf) in enumerate(zip(_outermost_keys(result), leaves, strict=True)):
-            name = f"output{key} of {encoder_name}"
-            if isinstance(leaf, Tensor):
-                tensors.append(leaf)
-                names.append(name)
-            elif isinstance(leaf, str | int | float | None):
-                constants[place] = leaf
-            else:
-                raise TypeError(
-                    f"an encoder must return a tensor, or a tuple or a mapping of tensors, but {name} is of type "
-                    f"{type(leaf).__name__}. Leave it out: a transformers decoder takes use_cache=False"
-                )
-        if not tensors:
-            raise TypeError(f"an encoder must return a tensor, but {encoder_name} returned {result!r}")
-        return cls(tensors, names, [tensor.requires_grad for tensor in tensors], constants, structure)
 
-    def check_matches(self, other: "Outputs") -> None:
-        if self.structure != other.structure or self.constants != other.constants:
-            raise ValueError(
-                "an encoder must return the same structure for every micro-batch, and whatever varies as a tensor, "
-                f"got {self.names} with {list(self.constants.values())} and then "
-                f"{other.names} with {list(other.constants.values())}"
+class Layout:
+    """How the runs of one pass fit together. `rows` has an entry for each run."""
+
+    def __init__(self, encoder_name: str, runs: Sequence[Run], rows: Sequence[int]) -> None:
+        if not any(isinstance(value, _Kept) for value in runs[0].values()):
+            first = runs[0][_ROOT]
+            got = first.structure.type if isinstance(first, _Container) else first
+            raise TypeError(
+                f"an encoder must return a tensor, or a tuple or a mapping that holds one, but {encoder_name} "
+                f"returned {got!r}"
             )
+        self.encoder_name, self.rows = encoder_name, rows
+        self.outputs: list[Output] = []
+        self.ambiguous: list[str] = []  # the names of outputs that may be rows or one number
+        self._others: dict[str, Any] = {}
+        self._add(_ROOT, runs)
 
-    def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """The loss's arguments: this structure around other tensors, with an outermost tuple or list spread."""
-        remaining = iter(tensors)
-        places = range(self.structure.num_leaves)
-        leaves = [self.constants[place] if place in self.constants else next(remaining) for place in places]
-        result = pytree.tree_unflatten(leaves, self.structure)
+    def _add(self, path: str, runs: Sequence[Run]) -> None:
+        name, parts = f"{path} of {self.encoder_name}", [run[path] for run in runs]
+        are_tensors = all(isinstance(part, _Kept) for part in parts)
+        misfit = _misfit_of_tensors(path, [x.tensor for x in parts], self.rows) if are_tensors else _misfit(parts)
+        if misfit:
+            self._others[path] = Unusable.because(f"loss_fn uses {name}, which {misfit}")
+        elif are_tensors:
+            has_rows = _have_rows([part.tensor for part in parts], self.rows)
+            self.outputs.append(Output(path, name, has_rows, [part.had_graph for part in parts]))
+            if len(parts) > 1 and set(self.rows) == {1} and parts[0].tensor.shape == (1,):
+                self.ambiguous.append(name)
+        else:
+            self._others[path] = parts[0]
+            for entry_path in parts[0].paths if isinstance(parts[0], _Container) else ():
+                self._add(entry_path, runs)
+
+    def join(self, runs: Sequence[Run]) -> list[Tensor]:
+        """The whole batch's tensor for each of `outputs`."""
+        return [
+            torch.cat([run[each.path].tensor for run in runs]) if each.has_rows else runs[0][each.path].tensor
+            for each in self.outputs
+        ]
+
+    def arguments(self, wholes: Sequence[Tensor]) -> list[Any]:
+        """The loss's arguments: the encoder's structure around `wholes`, with an outermost tuple or list spread."""
+        values = self._others | {each.path: whole for each, whole in zip(self.outputs, wholes, strict=True)}
+        result = _pack(values, _ROOT)
         return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def _outermost_keys(result: Any) -> list[str]:
-    """For each leaf, the subscript that leads towards it. Not every `ModelOutput` gives pytree its keys."""
-    if not isinstance(result, Mapping | tuple | list):
-        return [""] * len(pytree.tree_leaves(result))
-    entries = result.items() if isinstance(result, Mapping) else enumerate(result)
-    return [f"[{key!r}]" for key, value in entries for _ in pytree.tree_leaves(value)]
+def _have_rows(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:
+    return all(part.shape[:1] == (count,) for part, count in zip(parts, rows, strict=True))
 
 
-def has_rows(name: str, parts: Sequence[Tensor], rows: Sequence[int]) -> bool:
-    """Whether an output has a row for each input row. If not, it must be one number, such as a logit scale."""
-    misfits = [(part, count) for part, count in zip(parts, rows, strict=True) if part.shape[:1] != (count,)]
-    if misfits and any(part.numel() != 1 for part in parts):
-        part, count = misfits[0]
-        raise ValueError(
-            f"an encoder got {count} rows but returned shape {tuple(part.shape)} as {name}. "
-            "Each output must have a row for each input row, or be one number"
-        )
-    return not misfits
-
-
-def concatenate(name: str, parts: Sequence[Tensor]) -> Tensor:
-    shapes = {tuple(part.shape[1:]) for part in parts}
-    if len(shapes) > 1:
-        raise ValueError(
-            f"the rows of {name} must have one shape in all micro-batches, got {sorted(shapes)}. "
+def _misfit_of_tensors(path: str, parts: Sequence[Tensor], rows: Sequence[int]) -> str | None:
+    """Why these do not make up one tensor of the whole batch, if they do not."""
+    if not _have_rows(parts, rows):
+        if all(part.numel() == 1 for part in parts):
+            return scalars.misfit(parts)
+        shape, count = next((x.shape, count) for x, count in zip(parts, rows, strict=True) if x.shape[:1] != (count,))
+        return f"has shape {tuple(shape)} for {count} rows. It must have a row for each input row, or be one number"
+    # Among equal micro-batches, only its name tells transformers' matrix of logits from embeddings of that width.
+    if len(parts) > 1 and "['logits_per_" in path:
+        return "pairs only the rows of one micro-batch. Compute the logits from the embeddings in loss_fn"
+    if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+        return (
+            f"has rows of the shapes {sorted(shapes)} in different micro-batches. "
             "Pad the inputs alike, or pool inside the encoder"
         )
-    return torch.cat(list(parts))
+    return None
+
+
+def _misfit(parts: Sequence[Any]) -> str | None:
+    """The same for values that are not all tensors."""
+    first = parts[0]
+    if isinstance(first, type):
+        return f"is of type {first.__name__}. Return tensors, in tuples or mappings"
+    if any(type(part) is not type(first) for part in parts) or any(part != first for part in parts[1:]):
+        return "differs from one micro-batch to another. Return the same structure, and whatever varies as a tensor"
+    return scalars.misfit([torch.tensor(part) for part in parts]) if type(first) is int else None
+
+
+class Unusable(Tensor):
+    """Takes the place of an output that does not fit together. Any use of it raises an error."""
+
+    reason: str
+
+    @classmethod
+    def because(cls, reason: str) -> "Unusable":
+        placeholder = torch.tensor(math.nan, device="cpu").as_subclass(cls)
+        placeholder.reason = reason
+        return placeholder
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<an output that gradient caching cannot put together from micro-batches>"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise RuntimeError(next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)).reason)

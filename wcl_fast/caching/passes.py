@@ -1,17 +1,16 @@
 """One encoder on one batch: its micro-batches, and their first run."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from wcl_fast.caching import inputs, outputs, scalars, sharding
+from wcl_fast.caching import inputs, outputs, sharding
 from wcl_fast.caching.inputs import Inputs, MicroBatch
 from wcl_fast.caching.lazy import LazyLayers
-from wcl_fast.caching.outputs import Outputs
+from wcl_fast.caching.outputs import Layout, Run
 from wcl_fast.caching.state import Autocast, State
 
 Encoder = Callable[..., Any]
@@ -46,8 +45,8 @@ class Pass:
             raise ValueError(f"micro_batch is {micro_batch}, but {self.name} has a MicroBatch of {largest} rows")
         return list(batch)
 
-    def run(self, micro_batch: MicroBatch, stand_ins: Mapping[Tensor, Tensor]) -> Outputs:
-        return Outputs.of(inputs.call(self.encoder, micro_batch.inputs, stand_ins), self.name)
+    def run(self, micro_batch: MicroBatch, stand_ins: Mapping[Tensor, Tensor]) -> Run:
+        return outputs.unpack(inputs.call(self.encoder, micro_batch.inputs, stand_ins))
 
     @contextmanager
     def recording(self, devices: set[torch.device]) -> Iterator[None]:
@@ -64,37 +63,10 @@ class Pass:
         It leaves gradients enabled, as the replay has them. Under `no_grad`, attention and `torch.compile` may choose
         other kernels, with other roundings and other dropout masks.
         """
-        runs = [self._embed_one(micro_batch) for micro_batch in self.micro_batches]
-        for run in runs:
-            runs[0].check_matches(run)
-        self.layout = replace(runs[0], tensors=[])
-        self.had_graphs = [run.have_graphs for run in runs]  # for each micro-batch, for each output
-        rows = [micro_batch.rows for micro_batch in self.micro_batches]
-        self.has_rows, self.ambiguous_outputs, wholes = [], [], []
-        self.varying_scalars: set[int] = set()
-        for index, name in enumerate(self.layout.names):
-            parts = [run.tensors[index] for run in runs]
-            self.has_rows.append(outputs.has_rows(name, parts, rows))
-            if len(parts) > 1 and set(rows) == {1} and parts[0].shape == (1,):
-                self.ambiguous_outputs.append(name)
-            with self.autocast.suspended():
-                wholes.append(outputs.concatenate(name, parts) if self.has_rows[-1] else parts[0])
-                if not self.has_rows[-1] and scalars.varies(parts):
-                    self.varying_scalars.add(index)
-        return wholes
-
-    def _embed_one(self, micro_batch: MicroBatch) -> Outputs:
-        run = self.run(micro_batch, {})
-        # The copy lets go of whatever an output is a view of, such as all tokens behind a class token.
-        return replace(run, tensors=[tensor.detach().clone() for tensor in run.tensors])
-
-    def arguments(self, wholes: Sequence[Tensor]) -> list[Any]:
-        """What `loss_fn` gets for this pass."""
-        usable = [
-            scalars.Unusable.named(name) if index in self.varying_scalars else whole
-            for index, (name, whole) in enumerate(zip(self.layout.names, wholes, strict=True))
-        ]
-        return self.layout.arguments(usable)
+        runs = [outputs.without_graph(self.run(micro_batch, {})) for micro_batch in self.micro_batches]
+        with self.autocast.suspended():
+            self.layout = Layout(self.name, runs, [micro_batch.rows for micro_batch in self.micro_batches])
+            return self.layout.join(runs)
 
     def input_tensors(self) -> list[Tensor]:
         return [tensor for micro_batch in self.micro_batches for tensor in inputs.tensors(micro_batch.inputs)]

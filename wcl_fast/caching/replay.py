@@ -7,7 +7,7 @@ from torch import Tensor
 
 from wcl_fast.caching import sharding
 from wcl_fast.caching.drift import Drift, Rounding
-from wcl_fast.caching.outputs import Outputs
+from wcl_fast.caching.outputs import Run
 from wcl_fast.caching.passes import Pass
 from wcl_fast.caching.scalars import GradientComparison
 from wcl_fast.caching.sums import DirectSums
@@ -26,7 +26,8 @@ class Replay:
         stand_ins: Mapping[Tensor, Tensor],
     ) -> None:
         self.first_run, self.stand_ins = first_run, stand_ins
-        trained = [any(flags) for flags in zip(*first_run.had_graphs, strict=True)]
+        self.outputs = first_run.layout.outputs
+        trained = [any(output.had_graphs) for output in self.outputs]
         # A frozen teacher's outputs may differ in the replay, since no gradient goes through them.
         self.gradients = {index: each for index, each in enumerate(gradients) if each is not None and trained[index]}
         twins, modules = set(stand_ins.values()), first_run.modules
@@ -38,7 +39,7 @@ class Replay:
         self.comparisons: dict[int, GradientComparison] = {}
         dtypes = _dtypes(first_run)
         for index in self.gradients:
-            name, whole, has_rows = first_run.layout.names[index], wholes[index], first_run.has_rows[index]
+            name, whole, has_rows = self.outputs[index].name, wholes[index], self.outputs[index].has_rows
             self.drifts[index] = Drift(name, whole if has_rows else whole[None], Rounding.of(whole, dtypes, modules))
             if len(first_run.micro_batches) > 1 and not has_rows:
                 self.comparisons[index] = GradientComparison(name, twins, compares)
@@ -63,10 +64,10 @@ class Replay:
         roots, shares = [], []
         with self.first_run.autocast.suspended():
             for index, gradient in self.gradients.items():
-                output = run.tensors[index]
+                output = run[self.outputs[index].path]
                 if index in self.comparisons:
                     self.comparisons[index].add(output)
-                if self.first_run.has_rows[index]:
+                if self.outputs[index].has_rows:
                     share = gradient[rows]
                     self.drifts[index].add(output, rows, share)
                 elif number == 0:  # the number is the same in every micro-batch, so the first takes its whole gradient
@@ -74,20 +75,22 @@ class Replay:
                     self.drifts[index].add(output[None], slice(1), share[None])
                 else:
                     continue
-                if self.first_run.had_graphs[number][index]:
+                if self.outputs[index].had_graphs[number]:
                     roots.append(output)
                     shares.append(share)
             if roots:
                 self._backward(roots, shares)
 
-    def _forward(self, number: int) -> Outputs:
+    def _forward(self, number: int) -> Run:
         with torch.enable_grad(), self.first_run.autocast.resumed():
             run = self.first_run.run(self.first_run.micro_batches[number], self.stand_ins)
-        self.first_run.layout.check_matches(run)
         for index in self.gradients:
-            if self.first_run.had_graphs[number][index] and not run.have_graphs[index]:
+            output = self.outputs[index]
+            if not isinstance(run.get(output.path), Tensor):
+                raise RuntimeError(f"the replay did not return {output.name}, which the first run did")
+            if output.had_graphs[number] and not run[output.path].requires_grad:
                 raise RuntimeError(
-                    f"{run.names[index]} had a graph in the first run, and has none in the replay. "
+                    f"{output.name} had a graph in the first run, and has none in the replay. "
                     "An encoder must compute its result each time, and not remember it"
                 )
         return run

@@ -4,16 +4,13 @@ The first micro-batch's stands for all. That is right only if the number and its
 number comes from the same calls on the same parameters each time, so no tolerance here grows with lower precision.
 """
 
-import math
 import warnings
 from collections.abc import Collection, Sequence
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn.utils import get_total_norm
-from torch.utils import _pytree as pytree
 
 from wcl_fast.caching import graphs
 
@@ -27,33 +24,19 @@ _UNCHECKED = (
 )
 
 
-def varies(parts: Sequence[Tensor]) -> bool:
-    """Whether the micro-batches gave different numbers. This waits for the device."""
+_REMEDY = "Return a value for each row, and reduce them in loss_fn"
+
+
+def misfit(parts: Sequence[Tensor]) -> str | None:
+    """Why the first micro-batch's value cannot stand for all, if it cannot. This waits for the device."""
     if len(parts) == 1:
-        return False
+        return None
     values = torch.cat([part.reshape(1) for part in parts])
-    tolerance = VALUE_TOLERANCE if values.is_floating_point() else 0
-    return not values.isclose(values[0], rtol=tolerance, atol=0, equal_nan=True).all()
-
-
-class Unusable(Tensor):
-    """Takes the place of a number that varies. A loss function may ignore it, but any use raises an error."""
-
-    output_name: str
-
-    @classmethod
-    def named(cls, name: str) -> "Unusable":
-        placeholder = torch.tensor(math.nan, device="cpu").as_subclass(cls)
-        placeholder.output_name = name
-        return placeholder
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<{self.output_name}, which differs from one micro-batch to another>"
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        used = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls))
-        raise _error(used.output_name, "differs")
+    if not values.is_floating_point() and values.dtype != torch.bool:  # equal micro-batches often have equal counts
+        return f"is one number for the whole batch, and as an integer may count only one micro-batch. {_REMEDY}"
+    if not values.isclose(values[0], rtol=VALUE_TOLERANCE, atol=0, equal_nan=True).all():
+        return f"is one number for the whole batch, but differs from one micro-batch to another. {_REMEDY}"
+    return None
 
 
 class GradientComparison:

@@ -78,11 +78,11 @@ class Step:
     def _evaluate(self, loss_fn: Callable[..., Tensor], wholes: Sequence[Tensor]) -> Tensor:
         arguments = []
         for each, own in zip(self.passes, self._by_pass(wholes), strict=True):
-            arguments += each.arguments(own)
+            arguments += each.layout.arguments(own)
         try:
             loss = loss_fn(*arguments)
         except Exception as error:
-            for name in (name for each in self.passes for name in each.ambiguous_outputs):
+            for name in (name for each in self.passes for name in each.layout.ambiguous):
                 error.add_note(
                     f"Each micro-batch had one row, so {name}, of shape [1], was taken to have a value for each row. "
                     "If it is one number for the whole batch, such as a logit scale, return it with shape []"
@@ -96,7 +96,7 @@ class Step:
     def _by_pass(self, values: Sequence[T]) -> list[list[T]]:
         """Group one value for each output tensor by the pass that returned it."""
         remaining = iter(values)
-        return [list(islice(remaining, len(each.layout.names))) for each in self.passes]
+        return [list(islice(remaining, len(each.layout.outputs))) for each in self.passes]
 
     def replay(self, wholes: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """From the gradients of the outputs to those of the sources."""
