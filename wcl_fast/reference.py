@@ -213,10 +213,10 @@ def bias_amplifying(batch: Batch, tau_plus: float, negatives: str) -> Tensor:
     return (near - repulsion / (pairs.negatives().clamp_min(1) if negatives == "mean" else 1)).squeeze(1)
 
 
-def _mined_mean(values: Tensor, pairs: Pairs, mining: str) -> Tensor:
+def _mined_mean(values: Tensor, batch: Batch, pairs: Pairs, mining: str) -> Tensor:
     """The mean of `values` over the negatives that `mining` keeps."""
-    cos, positive, excluded, _ = pairs
     if mining == "semi_hard":
+        cos, positive, excluded = _tied(pairs, batch.main(), "views"), pairs.positive, pairs.excluded
         easier = ~excluded & (cos < positive)
         hardest_easier = cos.masked_fill(~easier, -math.inf).argmax(1)
         easiest = cos.masked_fill(excluded, math.inf).argmin(1)
@@ -228,12 +228,12 @@ def _mined_mean(values: Tensor, pairs: Pairs, mining: str) -> Tensor:
 
 def nt_logistic(batch: Batch, t: Scalar, mining: str) -> Tensor:
     pairs = _two_views(batch, batch.first, batch.second)
-    return _log1p_exp(-pairs.positive.squeeze(1) / t) + _mined_mean(_log1p_exp(pairs.cos / t), pairs, mining)
+    return _log1p_exp(-pairs.positive.squeeze(1) / t) + _mined_mean(_log1p_exp(pairs.cos / t), batch, pairs, mining)
 
 
 def margin_triplet(batch: Batch, margin: float, mining: str) -> Tensor:
     pairs = _two_views(batch, batch.first, batch.second)
-    return _mined_mean((pairs.cos - pairs.positive + margin).relu(), pairs, mining)
+    return _mined_mean((pairs.cos - pairs.positive + margin).relu(), batch, pairs, mining)
 
 
 def info_nce(batch: Batch, t: Scalar, normalize: bool, in_batch: bool, pair_weight: PairWeight) -> Tensor:
@@ -305,5 +305,5 @@ def positive_rank(batch: Batch, views: bool, tie: float) -> Tensor:
     pairs = (
         _two_views(batch, batch.first, batch.second) if views else _towers(batch, batch.first, batch.second, None, True)
     )
-    ahead = ~(pairs.cos <= pairs.positive + tie) & ~pairs.excluded
+    ahead = ~(pairs.cos < pairs.positive - tie) & ~pairs.excluded
     return ahead.sum(1) + _nan_unless_finite(pairs.positive.squeeze(1))

@@ -140,7 +140,7 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, ranks: Ranks, named: R
     with plan.running():
         with named("prepare"):
             work = plan.prepare(inputs, numbers)
-            if plan.problem.request.steps:
+            if plan.problem.request.steps or loss.ties:
                 store_weight_stats(plan.problem, inputs, work.stats)
         for group in plan.groups(work):
             for sweep_pass in loss.passes:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_kernels.expression import Step, ties_of
+from wcl_kernels.expression import Step, Ties, ties_of
 from wcl_kernels.maths import LOSSES, SQUARES_BOUNDED_TO, Pass, Record, RowMax, Value
 
 Scalar = float | Tensor
@@ -70,6 +70,10 @@ class Request(NamedTuple):
     def allows_early(self) -> bool:
         """Under "mean" or "sum" the upstream gradient is one factor, so the grad_accs need not wait for it."""
         return self.reduction != "none" and any(self.wanted)
+
+    @property
+    def ties(self) -> Ties:
+        return Ties(main=True, guide=False) if LOSSES[self.loss].ties else ties_of(self.steps)
 
 
 class Inputs(NamedTuple):
@@ -212,7 +216,7 @@ class StatsRows(NamedTuple):
 def stats_rows(request: Request, shapes: Shapes) -> StatsRows:
     loss, lengths = LOSSES[request.loss], len(RowInfo._fields)
     fingerprints = lengths + (0 if request.normalize else len(Lengths._fields))
-    values = fingerprints + (len(Fingerprints._fields) if any(ties_of(request.steps)) else 0)
+    values = fingerprints + (len(Fingerprints._fields) if any(request.ties) else 0)
     row_max = values + shapes.values
     norms = row_max + len(RowMax._fields)
     derivatives = norms + len(loss.norms_type._fields)
@@ -296,7 +300,7 @@ class Problem:
             )
         if self.loss.first_pass and self.layout.directions == 2:
             raise ValueError(f"the loss {request.loss} has two passes, so only one tower can hold its anchors")
-        self.stats_rows, self.ties = stats_rows(request, shapes), ties_of(request.steps)
+        self.stats_rows, self.ties = stats_rows(request, shapes), request.ties
         has_ids = shapes.dtypes.ids is not None
         self.has_copies = shapes.dtypes.mask is not None or shapes.dtypes.weights is not None
         self.uneven = self.has_copies or (has_ids and not self.loss.by_id)  # anchors differ in N

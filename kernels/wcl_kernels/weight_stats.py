@@ -1,4 +1,4 @@
-"""The stats that only a weight function needs: the user's `values`, and what tells a copy of the positive.
+"""The stats that only a weight function or mining needs: the user's `values`, and what tells a copy of the positive.
 
 A positive's cosine and a tile's are rounded differently, so comparing them would let rounding decide about a copy of
 the positive. A tolerance wide enough for tensor cores would also tie rows that merely come close. So a copy is known

@@ -228,7 +228,7 @@ def test_batched_gradients_are_right_or_refused(name, backend, traced):
             losses = case(inputs, reduction="none", backend=backend)
         return torch.autograd.grad(losses, inputs[case.inputs[0]], upstream, is_grads_batched=True)
 
-    if name == "triplet-semi-hard" or (name == "bias" and (backend == "torch" or traced)):  # PyTorch differentiates
+    if name in ("triplet-semi-hard", "bias"):  # PyTorch differentiates
         assert_near(batched(backend), batched("reference"))
     else:
         with pytest.raises(RuntimeError, match=r'batched gradients.*backend="reference"'):
@@ -326,8 +326,19 @@ def test_exact_stays_exact_when_pytorch_may_round_products(backend, setting):
     try:
         assert not is_exact(torch.ones(1, 1), torch.ones(1, 1))
         parity.check(CASES["wcl"], make(CASES["wcl"], 40, 64), 0.07, backend, "exact")
+        assert torch.get_float32_matmul_precision() == setting
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_the_torch_back_end_multiplies_in_full_float32_and_leaves_an_inherited_setting_inherited(monkeypatch):
+    settings, seen, multiply = (torch.backends.mkldnn if DEVICE == "cpu" else torch.backends.cuda).matmul, [], torch.mm
+    monkeypatch.setattr(settings, "fp32_precision", "none")
+    monkeypatch.setattr(torch, "mm", lambda a, b: seen.append((a.dtype, settings.fp32_precision)) or multiply(a, b))
+    with torch.backends.flags(fp32_precision="tf32"):
+        run(CASES["info-nce"], make(CASES["info-nce"], 6, 8), backend="torch", precision="exact")
+        assert set(seen) == {(torch.float32, "ieee")} and settings.fp32_precision == "tf32"
+    assert settings.fp32_precision != "tf32"
 
 
 def test_nvtx_ranges_name_each_pass_and_are_not_made_when_off(backend, monkeypatch):

@@ -144,3 +144,35 @@ except ValueError as error:
     print(error)
 """
     assert "need CUDA tensors (or TRITON_INTERPRET=1), got tensors on cpu" in python("-c", script)
+
+
+@pytest.mark.parametrize(
+    ("function", "keyword"),
+    [
+        (wcl_fast.nt_xent_loss, "candidate_weight"),
+        (wcl_fast.info_nce_loss, "sampling_probability"),
+        (wcl_fast.logsumexp, "candidate_weight"),
+        (wcl_fast.logsumexp, "values"),
+    ],
+)
+def test_a_weight_that_wants_a_gradient_is_refused(function, keyword):
+    x, weight = torch.eye(4), torch.ones(4)
+    given = (
+        {"values": [weight], "pair_weight": lambda pair: pair.values[0]} if keyword == "values" else {keyword: weight}
+    )
+    expected = function(x, x, **given)
+    weight.requires_grad_()
+    with pytest.raises(ValueError, match=rf"{keyword}\S* gets no gradient.*detach"):
+        function(x, x, **given)
+    with torch.no_grad():
+        assert torch.equal(function(x, x, **given), expected)
+
+
+def test_too_many_candidates_are_refused_before_anything_is_copied():
+    """Copying these weights or ids would need terabytes."""
+    rows, anchors = 2**40, torch.ones(2, 4)
+    candidates, weights = anchors[:1].expand(rows, 4), torch.ones(1).expand(rows)
+    with pytest.raises(ValueError, match="candidates must have from 1 to 8388608 rows"):
+        wcl_fast.logsumexp(anchors, candidates, candidate_weight=weights)
+    with pytest.raises(ValueError, match="query must have from 1 to 8388608 rows"):
+        wcl_fast.info_nce_loss(candidates, candidates, sampling_probability=weights)

@@ -91,12 +91,12 @@ def test_a_schedule_of_beta_compiles_once():
 @pytest.mark.parametrize("views", [False, True])
 def test_positive_rank(views, backend):
     x1, x2 = (x.detach() for x in make(CASES["rank"], 150, 16, clustered=True).values())
-    x2[7] = x2[8]  # a tie goes to the positive
+    x2[7] = x2[8]  # a tie counts against the positive
     sample = torch.arange(150, device=DEVICE)
     ids, mask = sample // 2 + 2**60 * (sample > 20) + sample * (sample <= 20) * 1000, sample % 11 != 5
     anchors, candidates = (torch.cat([x1, x2]),) * 2 if views else (x1, x2)
     cos = F.normalize(anchors.double()) @ F.normalize(candidates.double()).T
-    ahead = cos > F.cosine_similarity(x1.double(), x2.double()).repeat(1 + views)[:, None] + 1e-9
+    ahead = cos > F.cosine_similarity(x1.double(), x2.double()).repeat(1 + views)[:, None] - 1e-9
     for keywords, counts in [
         ({}, sample[:, None] != sample),
         ({"ids": ids, "mask": mask}, (ids[:, None] != ids) & mask & mask[:, None]),
@@ -104,6 +104,13 @@ def test_positive_rank(views, backend):
         ranks = wcl_fast.positive_rank(x1, x2, views=views, backend=backend, **keywords)
         assert ranks.dtype == torch.int64 and ranks.any()
         assert torch.equal(ranks, (ahead & counts.repeat(1 + views, 1 + views)).sum(1))
+
+
+@every_backend
+def test_a_collapsed_encoder_ranks_every_positive_last(backend):
+    same = torch.randn(32, generator=torch.Generator().manual_seed(0)).expand(40, 32).to(DEVICE)
+    assert (wcl_fast.positive_rank(same, same, backend=backend) == 39).all()
+    assert (wcl_fast.positive_rank(same, same, views=True, backend=backend) == 78).all()
 
 
 @every_backend

@@ -1,4 +1,4 @@
-"""A copy of the positive ties with it in a weight function. A row that is only very near it does not."""
+"""A copy of the positive ties with it in a weight function and in mining. A row that is only very near it does not."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import DEVICE, assert_near
-from wcl_fast import info_nce_loss, logsumexp, nt_xent_loss
+from wcl_fast import info_nce_loss, logsumexp, margin_triplet_loss, nt_xent_loss
 from wcl_kernels import tiles
 from wcl_kernels.weight_stats import fingerprints
 
@@ -78,3 +78,17 @@ def test_fingerprints_tell_signs_and_places_apart(dtype):
     for rows in (bits, 2 * bits - 1):
         assert len(fingerprints(rows.to(DEVICE, dtype)).unique()) == 2**14
     assert len(fingerprints(torch.tensor([[0.0, 1.0], [-0.0, 1.0]], dtype=dtype, device=DEVICE)).unique()) == 1
+
+
+@pytest.mark.parametrize(("backend", "precision"), BACKENDS)
+def test_a_copy_of_the_positive_is_not_mined(backend, precision):
+    z1, z2 = twice(96, 0)
+    z = F.normalize(torch.cat([z1, z2]).double())
+    cos, positive = z @ z.T, (z * z.roll(24, 0)).sum(1, keepdim=True)
+    itself = torch.eye(48, dtype=torch.bool, device=DEVICE)
+    below = (cos < positive - 1e-9) & ~itself
+    expected = (cos.masked_fill(~below, -2).amax(1) - positive.squeeze(1) + 0.8).relu()
+    found = margin_triplet_loss(
+        z1, z2, margin=0.8, mining="semi_hard", reduction="none", backend=backend, precision=precision
+    )
+    assert_near([found], [expected], 1e-4)

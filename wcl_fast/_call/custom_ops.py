@@ -164,9 +164,13 @@ def _differentiate(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
     return *(next(found) if wanted else None for wanted in ctx.wanted), *others
 
 
-def refuse_batched(upstream: Tensor) -> None:
+def is_batched(upstream: Tensor) -> bool:
     """`is_grads_batched` hides a dimension in the upstream gradient, which the back ends would not see."""
-    if torch._C._functorch.is_legacy_batchedtensor(upstream) or torch._C._functorch.is_batchedtensor(upstream):
+    return torch._C._functorch.is_legacy_batchedtensor(upstream) or torch._C._functorch.is_batchedtensor(upstream)
+
+
+def refuse_batched(upstream: Tensor) -> None:
+    if is_batched(upstream):
         raise RuntimeError(NO_FORWARD_MODE)
 
 

@@ -96,13 +96,17 @@ def scalar(name: str, value: Scalar, *, positive: bool = True) -> Scalar:
     return value
 
 
+def detached(name: str, x: Tensor) -> None:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} gets no gradient, so it must not require one; pass {name}.detach()")
+
+
 def scheduled(name: str, value: Scalar) -> Scalar:
     """Check a number of at least 0 that may be a tensor, but is not learnt."""
     if not isinstance(value, Tensor):
         return at_least_zero(name, value)
     _one_float(name, value)
-    if value.requires_grad:
-        raise ValueError(f"{name} gets no gradient, so it must not require one; pass {name}.detach()")
+    detached(name, value)
     if _is_readable(value):
         at_least_zero(name, value.item())
     return value
@@ -159,6 +163,8 @@ def embedding(name: str, x: Tensor, shapes: str = "") -> None:
         raise ValueError(
             f"{name} must be 2-D (batch, width){shapes and f' or 3-D {shapes}'}, got shape {tuple(x.shape)}"
         )
+    if x.shape[0] > MAX_ROWS:
+        row_count(name, x.shape[0])
     if not 1 <= x.shape[-1] <= MAX_WIDTH:
         raise ValueError(f"{name} must have a width from 1 to {MAX_WIDTH}, got shape {tuple(x.shape)}")
 
@@ -259,7 +265,10 @@ def _keywords(names: Names, inputs: Inputs) -> None:
 
 def weight_values(names: Names, inputs: Inputs, may_be_zero: bool = True) -> None:
     weights, mask = inputs.weights, inputs.mask
-    if weights is not None and _is_readable(weights):
+    if weights is None:
+        return
+    detached(names.weights, weights)
+    if _is_readable(weights):
         bad = ~((weights >= 0 if may_be_zero else weights > 0) & weights.isfinite())
         if mask is not None:
             bad[: len(mask)] &= mask

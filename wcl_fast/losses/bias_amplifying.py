@@ -84,11 +84,12 @@ class _Kernels(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        custom_ops.refuse_batched(upstream)
         b1, b2, *_ = saved = ctx.saved_tensors
-        if not torch.is_grad_enabled():
+        create_graph = torch.is_grad_enabled()
+        if not (create_graph or custom_ops.is_batched(upstream)):
             return None, None, *ctx.plan.backward(saved, ctx.numbers, upstream, ctx.call.total)
-        views = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (b1, b2)]
-        losses = _closed_form(ctx.call, *views)
-        result = losses.flatten() if upstream.dim() else ctx.call.reduce(losses)
-        return None, None, *torch.autograd.grad(result, views, upstream, create_graph=True)
+        with torch.enable_grad():
+            views = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (b1, b2)]
+            losses = _closed_form(ctx.call, *views)
+            result = losses.flatten() if upstream.dim() else ctx.call.reduce(losses)
+        return None, None, *torch.autograd.grad(result, views, upstream, create_graph=create_graph)

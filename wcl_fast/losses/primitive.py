@@ -148,6 +148,7 @@ def _check(given: _Given, pair_weight: PairWeight) -> None:
     for n, value in enumerate(values):
         validation.tensor(f"values[{n}]", value, "anchors", anchors)
         has_entries(f"values[{n}]", value, "real", "anchor")
+        validation.detached(f"values[{n}]", value)
 
     for name, x in {"positive": given.positive, "guide": given.guide, "values": values or None}.items():
         if x is not None and pair_weight is None:

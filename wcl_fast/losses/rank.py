@@ -28,10 +28,11 @@ def positive_rank(
     process_group: Any = None,
     even_batches: bool = False,
 ) -> Tensor:
-    """For each anchor, how many negatives have a larger cosine than its positive.
+    """For each anchor, how many negatives have at least its positive's cosine.
 
     So the mean of `rank == 0` is the top-1 accuracy, and that of `rank < k` the recall at k. A tie, to within 2e-6,
-    goes to the positive. An anchor that is not finite ranks behind all rows, and a masked one has rank 0.
+    counts against the positive, so give true copies one id. An anchor that is not finite ranks behind all rows, and a
+    masked one has rank 0.
 
     Args:
         x1, x2: [B, D]. Row i of one is the positive of row i of the other.

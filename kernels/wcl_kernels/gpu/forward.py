@@ -43,6 +43,7 @@ def _add_tile(
     PAIRS: tl.constexpr = VARIANT.pairs
     ACC: tl.constexpr = VARIANT.acc
     candidates = 0.0
+    dots = pairs.adjusted(dots, anchor, candidate, constants, PAIRS)
     if PAIRS.ruled:
         rule = pairs.rule_for(dots, anchor, candidate, constants, PAIRS)
         dots = pairs.leave_out(dots, rule.summed, PAIRS)

@@ -22,11 +22,12 @@ def chosen_column(sums: Choice, anchor: Anchor) -> Outcome:
     return Outcome(loss=op.where(sums.key > NO_MAX, sums.column, -1.0), slopes=Nothing(), by_positive=0.0)
 
 
-SEMI_HARD = PairLoss("semi_hard", Pass(semi_hard, ignored_at=math.inf, picks=True), chosen_column, slopes=Nothing)
+MINING = Pass(semi_hard, ignored_at=math.inf, picks=True)
+SEMI_HARD = PairLoss("semi_hard", MINING, chosen_column, slopes=Nothing, ties=True)
 
 
 class RankOptions(NamedTuple):
-    tie: Value  # cosines this close are equal: rounding must not put a copy of the positive ahead of it
+    tie: Value  # cosines this close are equal: rounding must not put the positive ahead of a copy of it
 
 
 class Ahead(NamedTuple):
@@ -34,8 +35,8 @@ class Ahead(NamedTuple):
 
 
 def ahead(pair: Pair) -> Ahead:
-    """A NaN counts as ahead."""
-    return Ahead(1 - op.number(pair.cos <= pair.positive + pair.options.tie, pair.cos))
+    """A tie counts as ahead, and so does a NaN."""
+    return Ahead(1 - op.number(pair.cos < pair.positive - pair.options.tie, pair.cos))
 
 
 def rank(sums: Ahead, anchor: Anchor) -> Outcome:

@@ -18,6 +18,7 @@ from wcl_kernels.tiled import sweeps
 from wcl_kernels.tiled.accumulator import Accumulator, merged_at_home, part_of
 from wcl_kernels.tiled.epilogue import epilogue, store
 from wcl_kernels.tiled.finish import finish
+from wcl_kernels.tiled.precision import products_for
 from wcl_kernels.tiled.prepare import prepare
 from wcl_kernels.tiled.tile import COLUMNS, ROWS, Context
 
@@ -80,7 +81,8 @@ class Plan:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Below autocast and autograd, as inside an operator. Their bookkeeping would dominate a small batch."""
-        with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+        products = products_for(self.problem.shapes.device, self.problem.request.exact)
+        with products, torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
             yield
 
     def _checked_numbers(self, numbers: Numbers) -> tuple[Numbers, Value]:
@@ -96,24 +98,12 @@ class Plan:
         gain_squared = scale * LOG2E if loss.exponential else 1.0 if loss.sums.picks else scale
         return Numbers(scale, plain(numbers.bias), options, numbers.constants), gain_squared
 
-    def _product_dtype(self) -> torch.dtype:
-        """float64 where PyTorch is set to round float32 products by more than the precision allows."""
-        backends = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(self.problem.shapes.device.type)
-        setting = backends.matmul.fp32_precision if backends else "ieee"
-        return torch.float64 if setting == "bf16" or (setting == "tf32" and self.problem.request.exact) else self.dtype
-
     def _context(self, work: Work) -> Context:
-        numbers, gain_squared = self._checked_numbers(work.numbers)
-        return Context(self.problem, work.operands, work.stats, numbers, gain_squared, self._product_dtype())
+        return Context(self.problem, work.operands, work.stats, *self._checked_numbers(work.numbers))
 
-    @contextlib.contextmanager
-    def _making_grad_accs(self, work: Work, dtype: torch.dtype) -> Iterator[None]:
-        """They are summed in the dtype of the products."""
-        width, sides = self.problem.shapes.width, self.problem.sides
-        heights = [len(side.own) if side and side.needs_grad else None for side in sides]
-        work.grad_accs = BySide(*(n if n is None else work.stats.new_zeros(1, n, width, dtype=dtype) for n in heights))
-        yield
-        work.grad_accs = BySide(*(x if x is None else x.to(self.dtype) for x in work.grad_accs))
+    def _new_grad_accs(self, work: Work) -> BySide:
+        heights = [len(side.own) if side and side.needs_grad else None for side in self.problem.sides]
+        return BySide(*(n if n is None else work.stats.new_zeros(1, n, self.problem.shapes.width) for n in heights))
 
     def prepare(self, inputs: Inputs, numbers: Numbers) -> Work:
         operands, stats = prepare(self.problem, inputs, self._checked_numbers(numbers)[1])
@@ -125,9 +115,10 @@ class Plan:
     def groups(self, work: Work) -> Iterator["Strip"]:
         work.cosines = self.new_cosines()
         context = self._context(work)._replace(keeping=work.cosines)
-        with self._making_grad_accs(work, context.product_dtype) if self.problem.early else contextlib.nullcontext():
-            for cover in sweeps.covers(self.problem, self.sizes):
-                yield Strip(context, cover, work.grad_accs, sweeps.Kept(self.allowance))
+        if self.problem.early:
+            work.grad_accs = self._new_grad_accs(work)
+        for cover in sweeps.covers(self.problem, self.sizes):
+            yield Strip(context, cover, work.grad_accs, sweeps.Kept(self.allowance))
 
     def reduce(self, work: Work, losses: list[Losses]) -> Tensor:
         values = torch.cat([each.values for each in losses]) if losses else work.stats.new_empty(0)
@@ -142,10 +133,10 @@ class Plan:
 
     def backward(self, work: Work) -> None:
         context = self._context(work)._replace(kept=work.cosines)
-        with self._making_grad_accs(work, context.product_dtype):
-            for area in sweeps.backward_areas(self.problem, self.sizes):
-                dims = [dim for dim, side in ((ROWS, area.sweep.rows), (COLUMNS, area.sweep.columns)) if side.anchors]
-                sweeps.backward_area(context, area, dims, None, work.grad_accs)
+        work.grad_accs = self._new_grad_accs(work)
+        for area in sweeps.backward_areas(self.problem, self.sizes):
+            dims = [dim for dim, side in ((ROWS, area.sweep.rows), (COLUMNS, area.sweep.columns)) if side.anchors]
+            sweeps.backward_area(context, area, dims, None, work.grad_accs)
 
     def grad_acc_unit(self, work: Work) -> Tensor:
         return work.scalars[0]

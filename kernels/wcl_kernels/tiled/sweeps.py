@@ -178,7 +178,7 @@ def _dlogits(context: Context, area: Area, found: dict[int, Terms]) -> Tensor:
     total = term * slope if any(other is term for other, _ in others) else term.mul_(slope)
     for term, slope in others:
         total.addcmul_(term, slope)
-    return total.to(context.product_dtype)
+    return total
 
 
 def backward_area(
@@ -195,7 +195,7 @@ def backward_area(
 
     def add(side: Side, own: range, matrix: Tensor, others: range) -> None:
         total = getattr(grad_accs, side.name)[0, own.start - side.own.start : own.stop - side.own.start]
-        total.addmm_(matrix, context.block(context.operands.main, others))
+        total.addmm_(matrix, context.operands.main[others.start : others.stop])
 
     if sweep.rows.needs_grad:
         add(sweep.rows, area.rows, dlogits, area.columns)

@@ -36,7 +36,6 @@ class Context(NamedTuple):
     stats: Tensor
     numbers: Numbers  # with the scale itself, and not a temperature
     gain_squared: Value  # a dot product is this times the cosine
-    product_dtype: torch.dtype
     keeping: Tensor | None = None  # in a forward pass, where the first anchors' dots go
     kept: Tensor | None = None  # the same matrix, in the backward pass
 
@@ -49,9 +48,6 @@ class Context(NamedTuple):
         """The dots are base-2 logits in an exponential loss, and natural ones in the others."""
         logits, bias = dots * LN2 if self.problem.loss.exponential else dots, self.numbers.bias
         return logits if isinstance(bias, float) and bias == 0 else logits + bias
-
-    def block(self, matrix: Tensor, rows: range) -> Tensor:
-        return matrix[rows.start : rows.stop].to(self.product_dtype)
 
 
 class Rule(NamedTuple):
@@ -96,8 +92,8 @@ class Tile:
         return self.dots.nbytes * len({id(x) for x in held if x is not None})
 
     def _multiply(self, matrix: Tensor, rows: range) -> Tensor:
-        columns = self.context.block(matrix, self.area.columns)
-        return torch.mm(self.context.block(matrix, rows), columns.T).to(matrix.dtype)
+        columns = self.area.columns
+        return torch.mm(matrix[rows.start : rows.stop], matrix[columns.start : columns.stop].T)
 
     def _part_of(self, kept: Tensor) -> Tensor:
         """It may end before the tile's last row, or before its first."""
@@ -145,18 +141,23 @@ class Tile:
             self.powers[name] = dots.exp2_() if spare else dots.exp2()
         return self.powers[name]
 
-    def _weight_inputs(self, anchor: RowInfo, dim: int) -> WeightInputs:
+    def _tied(self, cos: Tensor, dim: int, guide: bool = False) -> Tensor:
         """A copy of the positive gets the positive's cosine."""
-        context, ties, row = self.context, self.context.problem.ties, self.context.problem.stats_rows.fingerprints
-        cos = self._cosines(self.dots)
-        guide_cos = None if self.guide_dots is None else self._cosines(self.guide_dots)
-        if any(ties):
-            wanted = context.record(Fingerprints, row, self.area.anchors(dim), dim)
-            found = context.record(Fingerprints, row, self.area.anchors(1 - dim), 1 - dim)
-            if ties.main:
-                cos = anchor.positive.where(found.own == wanted.positive, cos)
-            if ties.guide:
-                guide_cos = anchor.guide_positive.where(found.guide_own == wanted.guide_positive, guide_cos)
+        context, row = self.context, self.context.problem.stats_rows.fingerprints
+        anchor = context.record(RowInfo, 0, self.area.anchors(dim), dim)
+        wanted = context.record(Fingerprints, row, self.area.anchors(dim), dim)
+        found = context.record(Fingerprints, row, self.area.anchors(1 - dim), 1 - dim)
+        own, positive = (found.guide_own, wanted.guide_positive) if guide else (found.own, wanted.positive)
+        if cos.is_cpu and not torch.isin(own, positive).any():  # most tiles hold no copy, and looking costs nothing
+            return cos
+        return (anchor.guide_positive if guide else anchor.positive).where((own == positive) & ~cos.isinf(), cos)
+
+    def _weight_inputs(self, anchor: RowInfo, dim: int) -> WeightInputs:
+        ties, cos, guide_cos = self.context.problem.ties, self._cosines(self.dots), None
+        if self.guide_dots is not None:
+            guide_cos = self._cosines(self.guide_dots)
+            guide_cos = self._tied(guide_cos, dim, guide=True) if ties.guide else guide_cos
+        cos = self._tied(cos, dim) if ties.main else cos
         return WeightInputs(cos, anchor.positive, guide_cos, anchor.guide_positive)
 
     def _own_weight(self, dim: int, counts: Tensor) -> Tensor:
@@ -222,7 +223,8 @@ class Tile:
         context, problem, anchors = self.context, self.context.problem, self.area.anchors(dim)
         fields: dict[str, Any] = {"options": context.numbers.options, "alike": rule.alike}
         if "cos" in reads:
-            fields["cos"] = self._cosines(rule.dots)
+            cos = self._cosines(rule.dots)
+            fields["cos"] = self._tied(cos, dim) if problem.loss.ties else cos
         if "guide_cos" in reads:
             fields["guide_cos"] = self._cosines(rule.guide_dots)
         if "logit" in reads:

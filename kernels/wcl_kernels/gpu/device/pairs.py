@@ -201,6 +201,17 @@ def logit_factors(scalars: Scalars) -> Factors:
 
 
 @triton.jit
+def adjusted(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, PAIRS: tl.constexpr) -> Dots:
+    """The dots as the loss's maths must see them."""
+    if PAIRS.ties and len(PAIRS.weight_steps) == 0:  # the factor is a power of two, so the tie is exact
+        is_copy = Fingerprints(*candidate.fingerprints).own == Fingerprints(*anchor.fingerprints).positive
+        positive = anchor.info.positive * tl.div_rn(1.0, cosine_factors(constants.scalars).main)
+        main = tl.where(is_copy & (dots.main != PAIRS.ignored_at), positive, dots.main)
+        dots = Dots(main, dots.guide, dots.same_id, dots.columns)
+    return dots
+
+
+@triton.jit
 def _weight_step(results: tl.tuple, leaves: tl.tuple, N: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
     STEP: tl.constexpr = PAIRS.weight_steps[N]
     if STEP.function is None:
