@@ -22,6 +22,8 @@ from wcl_fast import op
 from wcl_fast.caching import cached_backward, cached_loss
 from wcl_fast.clip_modules import ClipLoss, SigLipLoss
 from wcl_fast.losses.bias_amplifying import bias_amplifying_loss
+from wcl_fast.losses.cross_entropy import cross_entropy_loss
+from wcl_fast.losses.distillation import distillation_loss
 from wcl_fast.losses.mined import margin_triplet_loss, nt_logistic_loss
 from wcl_fast.losses.primitive import logsumexp
 from wcl_fast.losses.rank import positive_rank
@@ -31,7 +33,9 @@ from wcl_fast.losses.towers import clip_loss, info_nce_loss, siglip_loss
 from wcl_fast.losses.weights import wcl_weights
 from wcl_fast.modules import (
     BiasAmplifyingLoss,
+    CrossEntropyLoss,
     DebiasedLoss,
+    DistillationLoss,
     HardNegativeLoss,
     InfoNCELoss,
     MarginTripletLoss,
@@ -48,7 +52,9 @@ __version__ = "0.2.0"
 __all__ = [
     "BiasAmplifyingLoss",
     "ClipLoss",
+    "CrossEntropyLoss",
     "DebiasedLoss",
+    "DistillationLoss",
     "HardNegativeLoss",
     "InfoNCELoss",
     "MarginTripletLoss",
@@ -62,7 +68,9 @@ __all__ = [
     "cached_loss",
     "check",
     "clip_loss",
+    "cross_entropy_loss",
     "debiased_loss",
+    "distillation_loss",
     "hard_negative_loss",
     "info_nce_loss",
     "logsumexp",

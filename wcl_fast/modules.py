@@ -4,13 +4,14 @@ What changes from batch to batch, such as `mask` or `guide`, goes to `forward` a
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self, Unpack, cast
 
 from torch import Tensor, nn
 
 from wcl_fast._call import keywords, validation
 from wcl_fast._call.keywords import Common
-from wcl_fast.losses import bias_amplifying, mined, softmax, supervised, towers
+from wcl_fast.losses import bias_amplifying, cross_entropy, distillation, mined, softmax, supervised, towers
 from wcl_fast.memory_bank import BankSize, bank_of
 from wcl_fast.reference import PairWeight
 from wcl_kernels.problem import Scalar
@@ -230,6 +231,57 @@ class InfoNCELoss(Loss):
 
     def forward(self, query: Tensor, key: Tensor, negatives: Tensor | None = None, **per_batch: Any) -> Tensor:
         return towers.info_nce_loss(query, key, negatives, **self.options(), **per_batch)
+
+
+class CrossEntropyLoss(Loss):
+    """`cross_entropy_loss` as a module, with its arguments and shapes. The bias and the ids go to `forward`.
+
+    >>> users, items = torch.randn(64, 32), torch.randn(1000, 32)
+    >>> wcl_fast.CrossEntropyLoss(reduction="none")(users, items, torch.randint(1000, (64,))).shape
+    torch.Size([64])
+    """
+
+    def __init__(
+        self,
+        temperature: Scalar = 0.07,
+        *,
+        normalize: bool = True,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        gather_candidates: bool = True,
+        **common: Unpack[Common],
+    ) -> None:
+        targets = {"label_smoothing": label_smoothing, "ignore_index": ignore_index}
+        super().__init__(
+            common, temperature=temperature, normalize=normalize, **targets, gather_candidates=gather_candidates
+        )
+
+    def forward(self, anchors: Tensor, candidates: Tensor, target: Tensor, **per_batch: Any) -> Tensor:
+        return cross_entropy.cross_entropy_loss(anchors, candidates, target, **self.options(), **per_batch)
+
+
+class DistillationLoss(Loss):
+    """`distillation_loss` as a module, with its arguments and shapes.
+
+    >>> student, teacher = torch.randn(2, 64, 32), torch.randn(2, 64, 384)
+    >>> wcl_fast.DistillationLoss(teacher_temperature=0.02)(*student, tuple(teacher)).shape
+    torch.Size([])
+    """
+
+    def __init__(
+        self,
+        temperature: Scalar = 0.07,
+        *,
+        teacher_temperature: Scalar | None = None,
+        normalize: bool = True,
+        gather_candidates: bool = True,
+        **common: Unpack[Common],
+    ) -> None:
+        temperatures = {"temperature": temperature, "teacher_temperature": teacher_temperature}
+        super().__init__(common, **temperatures, normalize=normalize, gather_candidates=gather_candidates)
+
+    def forward(self, anchors: Tensor, candidates: Tensor, teacher: Sequence[Tensor]) -> Tensor:
+        return distillation.distillation_loss(anchors, candidates, teacher, **self.options())
 
 
 class SupConLoss(Loss):

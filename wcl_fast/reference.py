@@ -254,6 +254,29 @@ def logsumexp(batch: Batch, t: Scalar, normalize: bool, pair_weight: PairWeight)
     return (sums + _nan_unless_finite(pairs.positive / t)).squeeze(1)
 
 
+def _is_target(batch: Batch) -> Tensor:
+    return batch.target[:, None] == torch.arange(batch.negatives.shape[0], device=batch.target.device)
+
+
+def cross_entropy(batch: Batch, t: Scalar, normalize: bool, smoothing: float) -> Tensor:
+    pairs, is_target = _rectangle(batch, batch.main(), normalize), _is_target(batch)
+    logits = pairs.cos / t if batch.candidate_bias is None else pairs.cos / t + batch.candidate_bias
+    logits = logits.where(batch.mask[:, None], 0)
+    own = logits.gather(1, batch.target[:, None]) + _nan_unless_finite(pairs.positive)
+    losses = _softmax_loss(Pairs(logits, own, pairs.excluded | is_target, None), 1.0)
+    remains = is_target | ~pairs.excluded
+    return losses + smoothing * (own - logits).where(remains, 0).sum(1) / remains.sum(1) if smoothing else losses
+
+
+def distillation(batch: Batch, t: Scalar, teacher_t: Scalar, normalize: bool) -> Tensor:
+    """The logits are measured from that of the teacher's favourite, so that a tiny loss keeps its digits."""
+    cos, teacher_cos = (_rectangle(batch, rows, normalize).cos for rows in (batch.main(), batch.guides()))
+    favourite = teacher_cos.argmax(1, keepdim=True)
+    own, is_own = cos.gather(1, favourite), favourite == torch.arange(cos.shape[1], device=cos.device)
+    lead = ((teacher_cos / teacher_t).softmax(1) * (own - cos).masked_fill(is_own, 0)).sum(1)
+    return _softmax_loss(Pairs(cos, own, is_own, None), t) + lead / t
+
+
 def _positives(batch: Batch, same_id: str) -> Tensor:
     """Where a candidate is one of the anchor's positives, its own partner included."""
     own = torch.eye(batch.first.shape[0], dtype=torch.bool, device=batch.first.device)
@@ -301,9 +324,17 @@ def supcon(batch: Batch, t: Scalar) -> Tensor:
     return _uniform_target_loss(pairs, positives, t) + _nan_unless_finite(z.sum())
 
 
-def positive_rank(batch: Batch, views: bool, tie: float) -> Tensor:
-    pairs = (
-        _two_views(batch, batch.first, batch.second) if views else _towers(batch, batch.first, batch.second, None, True)
-    )
+def _rank(pairs: Pairs, tie: float) -> Tensor:
     ahead = ~(pairs.cos < pairs.positive - tie) & ~pairs.excluded
     return ahead.sum(1) + _nan_unless_finite(pairs.positive.squeeze(1))
+
+
+def positive_rank(batch: Batch, views: bool, tie: float) -> Tensor:
+    if views:
+        return _rank(_two_views(batch, batch.first, batch.second), tie)
+    return _rank(_towers(batch, batch.first, batch.second, None, True), tie)
+
+
+def rank_in_corpus(batch: Batch, tie: float) -> Tensor:
+    pairs = _rectangle(batch, batch.main(), True)
+    return _rank(pairs._replace(excluded=pairs.excluded | _is_target(batch)), tie)

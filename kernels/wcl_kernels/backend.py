@@ -17,6 +17,7 @@ from torch import Tensor
 
 from wcl_kernels.maths import DLOGIT_RANGE, LEAST_CEILING, Pass, Value
 from wcl_kernels.problem import BySide, Derivatives, Inputs, Numbers, PerInput, Problem, Regime, Request, Shapes
+from wcl_kernels.targets import add_to_targets, store_targets
 from wcl_kernels.weight_stats import store_weight_stats
 
 NO_GRAD_ACCS = BySide(None, None, None)
@@ -65,6 +66,7 @@ class Work:
     scalars: Tensor  # in the back end's own layout
     grad_accs: BySide = NO_GRAD_ACCS  # Σ_j dlogit_ij · operand_j for each side's own rows, as [slots, rows, width]
     cosines: Tensor | None = None  # those that the forward pass keeps for the backward one
+    bias_acc: Tensor | None = None  # Σ_i dlogit_ij for each candidate, as a column, if its bias needs a gradient
 
 
 class Losses(NamedTuple):
@@ -106,7 +108,13 @@ class Plan(Protocol):
         """From the groups' losses to the call's result."""
 
     def backward(self, work: Work) -> None:
-        """Make the grad_accs of a problem that is not `early`."""
+        """Make the grad_accs of a problem that is not `early`, and add to any `bias_acc`."""
+
+    def anchor_operands(self, work: Work, first: Tensor) -> Tensor:
+        """The operands of the first input, before any rounding."""
+
+    def dlogit_unit(self, work: Work) -> Tensor:
+        """What takes a dlogit to the derivative of the call's result."""
 
     def grad_acc_unit(self, work: Work) -> Tensor:
         """What takes a candidate's grad_acc to units that are the same on every rank, for an upstream gradient of 1."""
@@ -142,6 +150,8 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, ranks: Ranks, named: R
             work = plan.prepare(inputs, numbers)
             if plan.problem.request.steps or loss.ties:
                 store_weight_stats(plan.problem, inputs, work.stats)
+            if plan.problem.layout.targeted:
+                store_targets(plan.problem, inputs, work.stats)
         for group in plan.groups(work):
             for sweep_pass in loss.passes:
                 with named(f"forward {sweep_pass.name}"):
@@ -153,6 +163,8 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, ranks: Ranks, named: R
             if plan.problem.early:
                 with named(f"backward {loss.sums.name}"):
                     group.backward()
+        if plan.problem.early:
+            _add_targets(plan, work, inputs.first)
         return plan.reduce(work, losses), work
 
 
@@ -161,13 +173,25 @@ def backward(plan: Plan, work: Work, trained: PerInput, upstream: Tensor, ranks:
     with plan.running():
         if problem.request.reduction == "none":
             work.stats, upstream = _times_upstream(problem, work.stats, upstream, ranks)
+        if problem.request.wanted.candidate_bias:
+            work.bias_acc = work.stats.new_zeros(len(trained.candidate_bias), 1)
+            add_to_targets(problem, work.stats, work.bias_acc, 1.0)
         if not problem.early:
             with named(f"backward {problem.loss.sums.name}"):
                 plan.backward(work)
+                _add_targets(plan, work, trained.first)
         if problem.request.one_rectangle:
             work.grad_accs = _sent_home(problem, work.grad_accs, plan.grad_acc_unit(work) * upstream, ranks)
         with named("finish"):
-            return plan.finish(work, trained, upstream)
+            gradients = plan.finish(work, trained, upstream)
+            if work.bias_acc is None:
+                return gradients
+            return gradients._replace(candidate_bias=work.bias_acc[:, 0] * (plan.dlogit_unit(work) * upstream))
+
+
+def _add_targets(plan: Plan, work: Work, first: Tensor) -> None:
+    if plan.problem.layout.targeted and (grad_acc := work.grad_accs.negatives) is not None:
+        add_to_targets(plan.problem, work.stats, grad_acc[0, :, : first.shape[1]], plan.anchor_operands(work, first))
 
 
 def _times_upstream(problem: Problem, stats: Tensor, upstream: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:

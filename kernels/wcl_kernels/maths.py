@@ -31,6 +31,12 @@ class Nothing(NamedTuple):
     """The options or the norms of a loss that has none."""
 
 
+class TeacherOptions(NamedTuple):
+    """These make the guide a *teacher*, which has its own scale and is normalised only if the main rows are."""
+
+    teacher_scale: Value
+
+
 class Pair(NamedTuple):
     """An anchor and a candidate. The *guide* is a second encoder that gets no gradient, such as WCL's biased one."""
 
@@ -62,6 +68,8 @@ class Anchor(NamedTuple):
     candidates: Value  # N: how many pairs were summed
     scale: Value  # 1/t
     options: Record
+    guide_positive: Value  # `positive` and `row_max` under the guide
+    guide_row_max: Value
 
 
 class Outcome(NamedTuple):
@@ -169,6 +177,10 @@ class PairLoss:
     def exponential(self) -> bool:
         """Whether the terms use `Pair.e`."""
         return any(each.rescale is not None for each in self.passes)
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.options is TeacherOptions
 
     @property
     def norms_type(self) -> Any:

@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     directions: int = 1  # 2 if the candidates are anchors too, against the first input
     in_batch: bool = True  # False if only the extra negatives are candidates
     paired: bool = True  # False if the anchors have no positives, and there is no second input
+    targeted: bool = False  # the second input holds copies of some of the extra negatives: see `targets`
 
     @property
     def has_second_side(self) -> bool:
@@ -39,6 +40,8 @@ TWO_VIEWS = Layout(views=2, symmetric=True)
 ONE_SET = Layout(symmetric=True)
 TOWERS = Layout()
 BOTH_TOWERS = Layout(directions=2)
+RECTANGLE = Layout(in_batch=False, paired=False)
+TARGETS = Layout(in_batch=False, targeted=True)  # on one rank only
 
 
 class PerInput(NamedTuple):
@@ -49,6 +52,7 @@ class PerInput(NamedTuple):
     negatives: Any
     scale: Any
     bias: Any
+    candidate_bias: Any
 
 
 class Request(NamedTuple):
@@ -69,7 +73,7 @@ class Request(NamedTuple):
     @property
     def allows_early(self) -> bool:
         """Under "mean" or "sum" the upstream gradient is one factor, so the grad_accs need not wait for it."""
-        return self.reduction != "none" and any(self.wanted)
+        return self.reduction != "none" and any(self.wanted) and not self.wanted.candidate_bias
 
     @property
     def ties(self) -> Ties:
@@ -92,6 +96,8 @@ class Inputs(NamedTuple):
     negative_weights: Tensor | None = None
     negative_mask: Tensor | None = None  # of each sample's own negatives, which never reach a back end
     values: Tensor | None = None  # [samples, n], for the weight function
+    target: Tensor | None = None  # for each sample, the index of its positive among the negatives
+    candidate_bias: Tensor | None = None  # added to each negative's logit
 
     def main(self) -> "BySide":
         return BySide(self.first, self.second, self.negatives)
@@ -159,7 +165,8 @@ def regime_of(request: Request, shapes: Shapes, numbers: Numbers) -> Regime:
         return Regime(False, True, False, dtypes)
     scale, steepness = 1 / scale if request.inverted and scale else scale, loss.steepness(numbers.options)
     # Weights and rows that are not normalised widen the range of the sums, so those track their maxima.
-    plain = loss.exponential and request.normalize and not request.steps and shapes.dtypes.weights is None
+    weighted = bool(request.steps) or shapes.dtypes.weights is not None or shapes.dtypes.candidate_bias is not None
+    plain = loss.exponential and request.normalize and not weighted
     highest = SQUARES_BOUNDED_TO if shapes.device.type == "mps" else loss.bounded_to  # stretched slopes need float64
     bounded = plain and not isinstance(steepness, Tensor) and LEAST_BOUNDED_SCALE <= scale <= highest / steepness
     steep = scale > STEEP_FROM or not request.normalize
@@ -182,6 +189,13 @@ class Fingerprints(NamedTuple):
     positive: Value  # of the row's positive
     guide_own: Value
     guide_positive: Value
+
+
+class Target(NamedTuple):
+    """A candidate's own, or for an anchor those of its target. They take the place of a weight function's values."""
+
+    place: Value  # among the candidates
+    bias: Value
 
 
 class Lengths(NamedTuple):
@@ -217,7 +231,7 @@ def stats_rows(request: Request, shapes: Shapes) -> StatsRows:
     loss, lengths = LOSSES[request.loss], len(RowInfo._fields)
     fingerprints = lengths + (0 if request.normalize else len(Lengths._fields))
     values = fingerprints + (len(Fingerprints._fields) if any(request.ties) else 0)
-    row_max = values + shapes.values
+    row_max = values + (len(Target._fields) if request.layout.targeted else shapes.values)
     norms = row_max + len(RowMax._fields)
     derivatives = norms + len(loss.norms_type._fields)
     slopes = derivatives + len(Derivatives._fields)
@@ -302,7 +316,8 @@ class Problem:
             raise ValueError(f"the loss {request.loss} has two passes, so only one tower can hold its anchors")
         self.stats_rows, self.ties = stats_rows(request, shapes), request.ties
         has_ids = shapes.dtypes.ids is not None
-        self.has_copies = shapes.dtypes.mask is not None or shapes.dtypes.weights is not None
+        masks_candidates = shapes.dtypes.mask is not None and not self.layout.targeted
+        self.has_copies = masks_candidates or shapes.dtypes.weights is not None
         self.uneven = self.has_copies or (has_ids and not self.loss.by_id)  # anchors differ in N
         self.height = 0  # of the operands
 
@@ -360,7 +375,8 @@ class Problem:
         found = []
         for sweep in self.sweeps:
             if share_blocks and sweep.mutual:
-                found += [sweep] if sweep.rows.needs_grad or sweep.columns.needs_grad else []
+                needed = sweep.rows.needs_grad or sweep.columns.needs_grad or self.request.wanted.candidate_bias
+                found += [sweep] if needed else []
             else:
                 ways = [sweep] if sweep.rows is sweep.columns else [sweep, self.transposed(sweep)]
                 found += [way._replace(mutual=False) for way in ways if way.rows.needs_grad]

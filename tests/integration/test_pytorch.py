@@ -333,7 +333,7 @@ def test_exact_stays_exact_when_pytorch_may_round_products(backend, setting):
 
 def test_the_torch_back_end_multiplies_in_full_float32_and_leaves_an_inherited_setting_inherited(monkeypatch):
     settings, seen, multiply = (torch.backends.mkldnn if DEVICE == "cpu" else torch.backends.cuda).matmul, [], torch.mm
-    monkeypatch.setattr(settings, "fp32_precision", "none")
+    settings.fp32_precision = "none"
     monkeypatch.setattr(torch, "mm", lambda a, b: seen.append((a.dtype, settings.fp32_precision)) or multiply(a, b))
     with torch.backends.flags(fp32_precision="tf32"):
         run(CASES["info-nce"], make(CASES["info-nce"], 6, 8), backend="torch", precision="exact")

@@ -54,7 +54,7 @@ def describe(loss: str, names: Names, inputs: Inputs, options: dict[str, Any]) -
             if x is not None and x.dim() > 1:
                 found[f"{name} must have the same width on every rank"] = x.shape[-1]
                 found[f"{name} must have the same number of rows for each sample on every rank"] = list(x.shape[1:-1])
-                found[f"{name} must require a gradient on every rank or on none"] = _needs_gradient(x)
+            found[f"{name} must require a gradient on every rank or on none"] = _needs_gradient(x)
     return Description(found, inputs)
 
 

@@ -169,7 +169,7 @@ def _with_guide(names: Names, inputs: Inputs, guide: Guide, pair_weight: PairWei
         return names, inputs
     if pair_weight is None:
         raise ValueError("guide is read only by a weight function, but pair_weight is None")
-    validation.guide(guide, names.main()[: 2 if inputs.negatives is None else 3])
+    validation.second_encoder("guide", guide, names.main()[: 2 if inputs.negatives is None else 3])
     guide_names = [f"guide[{n}]" for n in range(len(guide))]
     return names.with_embeddings(names.main(), [*guide_names, None]), inputs.with_embeddings(
         inputs.main(), [*guide, None]

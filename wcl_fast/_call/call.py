@@ -14,7 +14,7 @@ from wcl_fast._call.pair_weight import Weight
 from wcl_kernels.maths import Nothing, PairLoss, Record
 from wcl_kernels.problem import Inputs, Layout, Numbers, PerInput, Request, Scalar, Shapes
 
-_NO_OPTIONS = Nothing()
+NO_OPTIONS = Nothing()
 # Up to this width the kernels keep a gradient on chip. Sending it to other ranks then costs more than a second sweep.
 TWO_RECTANGLES_UP_TO = 128
 
@@ -68,7 +68,7 @@ class Call(NamedTuple):
         """The same call on other rows."""
         return Call(inputs, self.options, self.weight, self.kind._replace(spread=spread, shapes=None))
 
-    def fused(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record = _NO_OPTIONS) -> Tensor:
+    def fused(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record = NO_OPTIONS) -> Tensor:
         """The reduced loss, from a fast back end."""
         if self.kind.spread.samples is None:
             return self._evaluate(loss, layout, logits, loss_options, self.kind.reduction)
@@ -76,7 +76,7 @@ class Call(NamedTuple):
             return self.reduce(self._evaluate(loss, layout, logits, loss_options, "sum").view(1, 1))
         return self.reduce(self.per_anchor(loss, layout, logits, loss_options))
 
-    def per_anchor(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record = _NO_OPTIONS) -> Tensor:
+    def per_anchor(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record = NO_OPTIONS) -> Tensor:
         """This rank's losses as [views, rows], from a fast back end."""
         losses = self._evaluate(loss, layout, logits, loss_options, "none")
         return losses.view(layout.views * layout.directions, self.inputs.first.shape[0])
@@ -92,8 +92,9 @@ class Call(NamedTuple):
     def _evaluate(self, loss: PairLoss, layout: Layout, logits: Logits, loss_options: Record, reduction: str) -> Tensor:
         own, kind, inverted = self.inputs, self.kind, logits.temperature is not None
         scale = logits.scale if logits.temperature is None else logits.temperature
-        learnt = [value if isinstance(value, Tensor) else None for value in (scale, logits.bias)]
-        trained, grad_enabled = PerInput(own.first, own.second, own.negatives, *learnt), torch.is_grad_enabled()
+        learnt_scale, learnt_bias = [value if isinstance(value, Tensor) else None for value in (scale, logits.bias)]
+        trained = PerInput(own.first, own.second, own.negatives, learnt_scale, learnt_bias, own.candidate_bias)
+        grad_enabled = torch.is_grad_enabled()
         wanted = PerInput(*[grad_enabled and x is not None and x.requires_grad for x in trained])
         exact = not kind.may_round(own.first.device)
         steps, constants = self.weight
@@ -126,7 +127,7 @@ class Call(NamedTuple):
         own = self.inputs.with_embeddings(ready(*self.inputs.main()), ready(*guides))
         whole = self.kind.spread.gathered(own, Shards.gather_with_grad)
         with self.no_autocast():
-            losses = formula(whole, *arguments).view(-1, self.batch)
+            losses = formula(whole, *arguments).view(-1 if self.batch else 1, self.batch)
         return self.masked(losses.narrow(1, self.samples.start, self.samples.size) if self.samples else losses)
 
     def reduce(self, losses: Tensor, anchors: Tensor | None = None) -> Tensor:

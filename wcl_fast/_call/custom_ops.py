@@ -12,7 +12,7 @@ from wcl_fast._call.distributed import Shards, Spread
 from wcl_fast._call.dynamo import constant_when_compiled
 from wcl_fast.profiling import nvtx_range
 from wcl_kernels import backend as steps
-from wcl_kernels import problem
+from wcl_kernels import problem, targets
 from wcl_kernels.expression import Step
 from wcl_kernels.maths import LOSSES
 from wcl_kernels.problem import BySide, Inputs, Layout, Numbers, PerInput, Request, padded
@@ -188,11 +188,10 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
     return x.index_select(0, index)
 
 
-@torch.library.custom_op("wcl_fast::add_rows", mutates_args=())
-def _add_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
-    total = rows.new_zeros(count, rows.shape[1])
-    # Each of these is the one that avoids atomics on its device.
-    return total.index_add_(0, index, rows) if rows.is_cpu else total.index_put_((index,), rows, accumulate=True)
+@torch.library.custom_op("wcl_fast::sum_rows", mutates_args=())
+def sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """The sum of the `rows` that have each `index` up to `count`, in a fixed order."""
+    return targets.add_rows(rows.new_zeros(count, rows.shape[1]), index, rows)
 
 
 def _keep_index(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -201,8 +200,10 @@ def _keep_index(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 take_rows.register_fake(lambda x, index: x.new_empty(index.shape[0], x.shape[1]))
-_add_rows.register_fake(lambda rows, index, count: rows.new_empty(count, rows.shape[1]))
+sum_rows.register_fake(lambda rows, index, count: rows.new_empty(count, rows.shape[1]))
 take_rows.register_autograd(
-    lambda ctx, grad: (_add_rows(grad, *ctx.saved_tensors, ctx.count), None), setup_context=_keep_index
+    lambda ctx, grad: (sum_rows(grad, *ctx.saved_tensors, ctx.count), None), setup_context=_keep_index
 )
-_add_rows.register_autograd(refuse_second_derivative)
+sum_rows.register_autograd(
+    lambda ctx, grad: (take_rows(grad, *ctx.saved_tensors), None, None), setup_context=_keep_index
+)

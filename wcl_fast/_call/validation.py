@@ -66,6 +66,19 @@ def at_least_zero(name: str, value: object, below: float = math.inf) -> float:
     return number
 
 
+def share(name: str, value: object) -> float:
+    number = _real(name, value, "a real number")
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be in [0, 1], got {value!r}")
+    return number
+
+
+def integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__} {shown(value)}")
+    return value if isinstance(value, int) else int(value)
+
+
 def above(name: str, value: object, low: float = 0, kind: str = "a real number") -> float:
     """Return `value` as a finite float greater than `low`."""
     number = _real(name, value, kind)
@@ -125,6 +138,10 @@ OPTIONS: dict[str, Callable[[str, Any], Any]] = {
     "logit_bias": partial(scalar, positive=False),
     "tau_plus": partial(at_least_zero, below=1),
     "beta": scheduled,
+    "teacher_temperature": lambda name, value: value if value is None else scalar(name, value),
+    "label_smoothing": share,
+    "ignore_index": integer,
+    "gather_candidates": flag,
     "margin": at_least_zero,
     "negative_weight": above,
     "gather_negatives": flag,
@@ -198,10 +215,10 @@ def tensors(names: Names, inputs: Inputs, with_views: bool = False) -> None:
     _keywords(names, inputs)
 
 
-def guide(given: Any, guided: Sequence[str]) -> None:
+def second_encoder(name: str, given: Any, guided: Sequence[str]) -> None:
     if not isinstance(given, tuple | list) or len(given) != len(guided):
         got = f"{len(given)} of them" if isinstance(given, tuple | list) else f"a {type(given).__name__}"
-        raise TypeError(f"guide must be a tuple with embeddings for each of ({', '.join(guided)}), got {got}")
+        raise TypeError(f"{name} must be a tuple with embeddings for each of ({', '.join(guided)}), got {got}")
 
 
 def entries(name: str, x: Any, kind: str, first_name: str, first: Tensor) -> None:
@@ -218,13 +235,14 @@ def entries(name: str, x: Any, kind: str, first_name: str, first: Tensor) -> Non
         raise TypeError(f"{name} must have {allowed}, got {x.dtype}")
 
 
-def indices(name: str, index: Tensor, rows_name: str, rows: int) -> None:
+def indices(name: str, index: Tensor, rows_name: str, rows: int, ignored: int | None = None) -> None:
     if len(index) and not rows:
         raise ValueError(f"{name} must index {rows_name}, which has no rows")
     if _is_readable(index):
-        _refuse_first(
-            name, index, (index.long() < 0) | (index.long() >= rows), f"from 0 to {rows - 1}, to index {rows_name}"
-        )
+        outside, allowed = (index.long() < 0) | (index.long() >= rows), f"from 0 to {rows - 1}, to index {rows_name}"
+        if ignored is not None:
+            outside, allowed = outside & (index.long() != ignored), f"{allowed}, or the ignore_index {ignored}"
+        _refuse_first(name, index, outside, allowed)
 
 
 def _refuse_first(name: str, x: Tensor, bad: Tensor, allowed: str) -> None:

@@ -13,6 +13,7 @@ from wcl_fast._call.arguments import Guide, checked_call, refuse
 from wcl_fast._call.call import Logits
 from wcl_fast._call.keywords import Common
 from wcl_fast._call.validation import Names, input_names
+from wcl_fast.losses import rectangle
 from wcl_fast.reference import PairWeight
 from wcl_kernels.expression import LEAST_WEIGHT
 from wcl_kernels.losses import softmax
@@ -122,22 +123,13 @@ def _refuse_other_losses_options(common: Mapping[str, Any]) -> None:
 
 def _check(given: _Given, pair_weight: PairWeight) -> None:
     anchors, candidates, values = given.anchors, given.candidates, given.values
-    _check_embeddings(given)
-
-    def has_entries(name: str, x: Any, kind: str, row: str) -> None:
-        if x is not None:
-            validation.entries(name, x, kind, "anchors", anchors)
-            if x.shape != (shape := (len(anchors if row == "anchor" else candidates),)):
-                raise ValueError(f"{name} must have shape {shape}, one per {row}, got {tuple(x.shape)}")
-
-    if (given.anchor_ids is None) != (given.candidate_ids is None):
-        only = "candidate_ids" if given.anchor_ids is None else "anchor_ids"
-        raise ValueError(f"anchor_ids and candidate_ids must be given together, got only {only}")
-    has_entries("anchor_ids", given.anchor_ids, "integer", "anchor")
-    has_entries("candidate_ids", given.candidate_ids, "integer", "candidate")
-    has_entries("candidate_weight", given.candidate_weight, "real", "candidate")
+    if given.guide is not None:
+        validation.second_encoder("guide", given.guide, ("anchors", "candidates"))
+    rectangle.check_embeddings(_names(given._replace(positive=None)), _embeddings(given))
+    rectangle.check_ids(given.anchor_ids, given.candidate_ids, anchors, candidates)
+    rectangle.check_entries("candidate_weight", given.candidate_weight, "real", "candidates", candidates)
     validation.weight_values(NAMES, Inputs(anchors, weights=given.candidate_weight))
-    has_entries("positive", given.positive, "index", "anchor")
+    rectangle.check_entries("positive", given.positive, "index", "anchors", anchors)
     if given.positive is not None:
         validation.indices("positive", given.positive, "candidates", len(candidates))
 
@@ -147,23 +139,12 @@ def _check(given: _Given, pair_weight: PairWeight) -> None:
         raise ValueError(f"values may hold at most {MOST_VALUES} tensors, got {len(values)}")
     for n, value in enumerate(values):
         validation.tensor(f"values[{n}]", value, "anchors", anchors)
-        has_entries(f"values[{n}]", value, "real", "anchor")
+        rectangle.check_entries(f"values[{n}]", value, "real", "anchors", anchors)
         validation.detached(f"values[{n}]", value)
 
     for name, x in {"positive": given.positive, "guide": given.guide, "values": values or None}.items():
         if x is not None and pair_weight is None:
             raise ValueError(f"{name} is read only by a weight function, but pair_weight is None")
-
-
-def _check_embeddings(given: _Given) -> None:
-    named = {"anchors": given.anchors, "candidates": given.candidates}
-    if given.guide is not None:
-        validation.guide(given.guide, ("anchors", "candidates"))
-        named |= {"guide[0]": given.guide[0], "guide[1]": given.guide[1]}
-    for name, x in named.items():
-        validation.tensor(name, x, "anchors", given.anchors)
-        validation.embedding(name, x)
-    validation.tensors(_names(given._replace(positive=None)), _embeddings(given))
 
 
 def _names(given: _Given) -> Names:
@@ -183,10 +164,9 @@ def _embeddings(given: _Given) -> Inputs:
 def _as_inputs(given: _Given) -> Inputs:
     inputs, anchors, candidates = _embeddings(given), given.anchors, given.candidates
     if given.positive is not None:
-        guide_positives = None if given.guide is None else _rows_at(given.guide[1], given.positive)
-        inputs = inputs._replace(second=_rows_at(candidates, given.positive), guide_second=guide_positives)
-    if given.anchor_ids is not None:
-        inputs = inputs._replace(ids=torch.cat([given.anchor_ids.long(), given.candidate_ids.long()]))
+        guide_positives = None if given.guide is None else rectangle.rows_at(given.guide[1], given.positive)
+        inputs = inputs._replace(second=rectangle.rows_at(candidates, given.positive), guide_second=guide_positives)
+    inputs = inputs._replace(ids=rectangle.joined_ids(given.anchor_ids, given.candidate_ids))
 
     dtype = torch.float64 if any(x is not None and x.dtype == torch.float64 for x in inputs) else torch.float32
     if given.candidate_weight is not None:
@@ -196,10 +176,3 @@ def _as_inputs(given: _Given) -> Inputs:
     if given.values:
         inputs = inputs._replace(values=torch.stack([x.detach().to(dtype) for x in given.values], 1))
     return inputs
-
-
-def _rows_at(x: Tensor, index: Tensor) -> Tensor:
-    """An index out of range, where no check could read it, gives a row of NaN and so a result of NaN."""
-    index = index.long()
-    inside = index.clamp(0, len(x) - 1)
-    return x.detach()[inside].where((inside == index)[:, None], math.nan)

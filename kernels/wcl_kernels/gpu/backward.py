@@ -33,6 +33,7 @@ def _owed(
 ) -> tl.tensor:
     """∂(the anchor's loss)/∂logit."""
     PAIRS: tl.constexpr = VARIANT.pairs
+    dots = pairs.adjusted(dots, anchor, candidate, constants, PAIRS)
     dlogits = pairs.weighted_sum(pairs.terms_of(dots, anchor, constants, PAIRS), slopes, VARIANT)
     if PAIRS.ruled:
         rule = pairs.rule_for(dots, anchor, candidate, constants, PAIRS)
@@ -212,8 +213,9 @@ def _plan_on_chip(tiling: Tiling, sweeps: dict[Sweep, TileConfig]) -> BackwardPl
         adds = name in slots
         splits = slots.setdefault(name, tiling.splits(tile, row_blocks, longest))
         # Tensor cores truncate as they accumulate, so a long sum is carried in memory from launch to launch.
-        for left in range(columns.start, max(columns.stop, columns.start + 1), tiles.tuning.chain):
-            placing = {"first_row": 0, "first_column": left, "end_column": min(left + tiles.tuning.chain, columns.stop)}
+        chain = tiles.tuning.chain * ceil_div(splits, tiles.tuning.splits)  # the splits share it
+        for left in range(columns.start, max(columns.stop, columns.start + 1), chain):
+            placing = {"first_row": 0, "first_column": left, "end_column": min(left + chain, columns.stop)}
             placing |= {"slot_stride": tiles.padded_rows(len(sweep.rows.own)) * tiling.width}
             launches.append((name, _launch(tiling, sweep, tile, (row_blocks, splits), **placing, adds=int(adds))))
             adds = True
@@ -242,6 +244,6 @@ def plan_backward(tiling: Tiling) -> BackwardPlan:
     depth = max((tile.depth for tile in sweeps.values()), default=0)
     # On chip, the candidates of one rectangle would need a sweep of their own, which is a second rectangle.
     shares_blocks = tiling.request.one_rectangle and any(sweep.rows is not tiling.sides.first for sweep in sweeps)
-    if sweeps and not depth and not shares_blocks:
+    if sweeps and not (depth or shares_blocks or tiling.request.wanted.candidate_bias):
         return _plan_on_chip(tiling, sweeps)
     return _plan_stored(tiling, depth or _DEPTH)

@@ -104,6 +104,8 @@ def _epilogue(
         candidates=acc.candidates if ACC.counts else candidates.to(tl.float32),
         scale=common.scale,
         options=records.load_options(scalars, VARIANT),
+        guide_positive=info.guide_positive * common.scale,
+        guide_row_max=row_max.guide * LN2,
     )
     outcome = VARIANT.epilogue(acc.sums, anchor)
 

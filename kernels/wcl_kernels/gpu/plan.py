@@ -17,8 +17,9 @@ from wcl_kernels.gpu.host import runtime, tiling
 from wcl_kernels.gpu.host.launch import Launch, aligned, ceil_div
 from wcl_kernels.gpu.host.products import Block, add_to_grad_accs
 from wcl_kernels.gpu.host.variants import accumulator_variant
+from wcl_kernels.lengths import unit_rows
 from wcl_kernels.maths import LOSSES, Pass
-from wcl_kernels.problem import BySide, Inputs, Numbers, PerInput, Problem, Regime, Request, Shapes
+from wcl_kernels.problem import BySide, Inputs, Numbers, PerInput, Problem, Regime, Request, RowInfo, Shapes
 from wcl_kernels.workspace import Kept
 
 ROW_PADDING = tiles.ROW_PADDING
@@ -137,13 +138,23 @@ class Plan:
             for block, launch in planned.stored:
                 launch(*common, buffer, work.cosines if block.sweep.kept else None, None, None)
                 add_to_grad_accs(block, buffer, work.operands.main, work.grad_accs)
+                if work.bias_acc is not None:
+                    total = work.bias_acc[block.columns.start : block.columns.stop, 0]
+                    total += buffer[:, : len(block.rows), : len(total)].sum((0, 1), dtype=torch.float32)
+
+    def anchor_operands(self, work: Work, first: Tensor) -> Tensor:
+        live = RowInfo(*work.stats[: len(RowInfo._fields), : len(first), None]).live
+        rows = first.float().where(live != 0, 0)
+        return (unit_rows(rows) if self.problem.request.normalize else rows) / _scalars(work).first_factor
+
+    def dlogit_unit(self, work: Work) -> Tensor:
+        return work.scalars[records.FACTOR.value]
 
     def grad_acc_unit(self, work: Work) -> Tensor:
-        scalars = records.Scalars(*work.scalars[records.SCALARS.value : records.OPTIONS.value])
-        return work.scalars[records.FACTOR.value] * scalars.first_factor
+        return self.dlogit_unit(work) * _scalars(work).first_factor
 
     def finish(self, work: Work, trained: PerInput, upstream: Tensor) -> PerInput:
-        wanted = self.problem.request.wanted
+        wanted = self.problem.request.wanted._replace(candidate_bias=False)
         gradients = PerInput(*[_contiguous_like(x) if want else None for x, want in zip(trained, wanted, strict=True)])
         partials = self.floats(finish.PARTIALS, self.finish_launch.grid[0]) if wanted.scale or wanted.bias else None
         upstream, *embeddings = aligned(upstream, trained.first, trained.second, trained.negatives)
@@ -207,6 +218,10 @@ class Group:
 _contiguous_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
+def _scalars(work: Work) -> records.Scalars:
+    return records.Scalars(*work.scalars[records.SCALARS.value : records.OPTIONS.value])
+
+
 def _sweep_tensors(work: Work) -> tuple[Any, ...]:
     """The first arguments of both loops."""
     operands = work.operands
@@ -214,7 +229,7 @@ def _sweep_tensors(work: Work) -> tuple[Any, ...]:
 
 
 def _largest_elements(problem: Problem, inputs: Inputs) -> Tensor:
-    """Of the first input and of the others, outside masked rows. They set the gains of rows that are not normalised."""
+    """Of the first input, the others and any teacher, outside masked rows. They set the gains of their operands."""
 
     def by_row(x: Any, mask: Tensor | None) -> Tensor:
         if x is None or not len(x):
@@ -226,4 +241,7 @@ def _largest_elements(problem: Problem, inputs: Inputs) -> Tensor:
     others = by_row(inputs.second, inputs.mask)
     if inputs.negatives is not None:
         others = torch.cat([others, by_row(inputs.negatives, None)])
-    return torch.stack([first.amax(), others.amax()]).clamp_min_(1e-12)
+    largest = [first.amax(), others.amax()]
+    if problem.loss.has_teacher:
+        largest.append(torch.cat([by_row(inputs.guide_first, None), by_row(inputs.guide_negatives, None)]).amax())
+    return torch.stack(largest).clamp_min_(1e-12)

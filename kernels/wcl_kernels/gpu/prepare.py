@@ -17,7 +17,7 @@ from wcl_kernels.gpu.device.records import FACTOR, OPTIONS, SCALARS, TICKET, Sca
 from wcl_kernels.gpu.host.launch import ROW_KERNEL, Launch, ceil_div
 from wcl_kernels.gpu.host.tiling import Tiling, block_width, rows_per_block
 from wcl_kernels.gpu.host.translate import Variant
-from wcl_kernels.maths import Value
+from wcl_kernels.maths import TeacherOptions, Value
 from wcl_kernels.problem import RowInfo
 
 LOG2E = tl.constexpr(maths.LOG2E)
@@ -109,7 +109,7 @@ def wcl_prepare(
     padded_guide_width: int,
     VARIANT: tl.constexpr,
 ) -> None:
-    """`largest` holds the largest element of the first input and of the others, for rows that are not normalised.
+    """`largest` holds the largest element of the first input, the others and a teacher, if they are not normalised.
 
     With one rectangle, the first input holds only `size` samples from `first_sample` on. Otherwise both are None.
     """
@@ -124,6 +124,13 @@ def wcl_prepare(
     if not NORMALIZE:  # a power of two takes half-precision inputs to float16 without rounding
         first_gain = _power_of_two_below(tl.div_rn(guide_gain, tl.load(largest)))
         other_gain = _power_of_two_below(tl.div_rn(guide_gain, tl.load(largest + 1)))
+    NORMALIZE_GUIDE: tl.constexpr = NORMALIZE or not VARIANT.teacher
+    if not NORMALIZE_GUIDE:
+        guide_gain = _power_of_two_below(tl.div_rn(guide_gain, tl.load(largest + 2)))
+    stretch = 1.0  # of the guide's rows, so that the main scale gives a teacher's logits too
+    if VARIANT.teacher:
+        teacher_scale = _number(TeacherOptions(*loss_options).teacher_scale)
+        stretch = tl.sqrt_rn(tl.div_rn(tl.where(teacher_scale > 0, teacher_scale, float("nan")), checked_scale))
 
     if block == 0:
         found = Scalars(
@@ -131,7 +138,7 @@ def wcl_prepare(
             bias=_number(bias),
             first_factor=tl.div_rn(1.0, first_gain),
             other_factor=tl.div_rn(1.0, other_gain),
-            guide_factor=tl.div_rn(1.0, guide_gain),
+            guide_factor=tl.div_rn(stretch, guide_gain),
         )
         tl.store(scalars + TICKET, 0.0)
         tl.store(scalars + FACTOR, 1.0)
@@ -166,15 +173,17 @@ def wcl_prepare(
         guide_positive = tl.zeros_like(positive)
         if guides is not None:
             given = load_rows(inputs.guide_first, own, own_live, guide_width, VARIANT.guide_block_d)
-            one = directions(given, True).unit
+            one = directions(given, NORMALIZE_GUIDE).unit
             two = one
             if inputs.second is not None:
                 given = load_rows(inputs.guide_second, rows, live, guide_width, VARIANT.guide_block_d)
-                two = directions(given, True).unit
+                two = directions(given, NORMALIZE_GUIDE).unit
             _store_operand(guides, first_places, one * guide_gain, padded_guide_width, VARIANT)
             if inputs.second is not None:
                 _store_operand(guides, second_places, two * guide_gain, padded_guide_width, VARIANT)
             guide_positive = tl.sum(one * two, 1)
+            if VARIANT.teacher:
+                guide_positive *= stretch * stretch
 
         copies = _copies(inputs.weights, rows, live)
         positive = tl.where(is_finite(guide_positive + copies), positive, float("nan"))
@@ -197,9 +206,8 @@ def wcl_prepare(
         negative = directions(load_rows(inputs.negatives, extra, inside, width, VARIANT.block_d), NORMALIZE).unit
         _store_operand(operands, places, negative * other_gain, padded_width, VARIANT)
         if guides is not None:
-            guide = directions(
-                load_rows(inputs.guide_negatives, extra, inside, guide_width, VARIANT.guide_block_d), True
-            )
+            guide_rows = load_rows(inputs.guide_negatives, extra, inside, guide_width, VARIANT.guide_block_d)
+            guide = directions(guide_rows, NORMALIZE_GUIDE)
             _store_operand(guides, places, guide.unit * guide_gain, padded_guide_width, VARIANT)
         no_positive = tl.zeros(extra.shape, tl.float32)
         extra_info = RowInfo(
@@ -220,6 +228,7 @@ def plan_prepare(tiling: Tiling) -> Launch:
     samples = max(samples, tiles.padded_rows(len(sides.second.whole)) if sides.second else 1)
     sample_blocks = ceil_div(samples, rows)
     variant = Variant(views=views, bounded=tiling.bounded, exact=tiling.exact, inverted=tiling.request.inverted)
+    variant = variant.but(teacher=tiling.loss.has_teacher)
     return Launch(
         wcl_prepare,
         (sample_blocks + tiles.padded_rows(len(negatives)) // rows,),

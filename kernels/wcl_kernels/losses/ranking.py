@@ -1,4 +1,4 @@
-"""Two questions about the order of an anchor's negatives. Their answers stand in the place of a loss."""
+"""Questions about the order of an anchor's negatives. Their answers stand in the place of a loss."""
 
 import math
 from typing import NamedTuple
@@ -24,6 +24,13 @@ def chosen_column(sums: Choice, anchor: Anchor) -> Outcome:
 
 MINING = Pass(semi_hard, ignored_at=math.inf, picks=True)
 SEMI_HARD = PairLoss("semi_hard", MINING, chosen_column, slopes=Nothing, ties=True)
+
+
+def nearest(pair: Pair) -> Choice:
+    return Choice(key=pair.cos, column=pair.column)
+
+
+NEAREST = PairLoss("nearest", Pass(nearest, picks=True), chosen_column, slopes=Nothing)
 
 
 class RankOptions(NamedTuple):

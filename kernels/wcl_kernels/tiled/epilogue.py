@@ -23,11 +23,16 @@ def epilogue(context: Context, anchors: range, acc: Accumulator | None) -> Losse
     info = context.record(RowInfo, 0, anchors)
     acc = acc or empty_accumulator(problem.loss.sums, info.positive)
     shifted = problem.loss.exponential and not problem.bounded
-    row_max = context.record(RowMax, rows.row_max, anchors).main * LN2 if shifted else 0.0
+    maxima = context.record(RowMax, rows.row_max, anchors)
+    row_max = maxima.main * LN2 if shifted else 0.0
     # The same way as a tile's logits, so that the rounding of the scale cancels between them.
     positive = context.logits(info.positive * context.gain_squared)
     candidates = float(problem.candidates) if acc.candidates is None else acc.candidates
-    outcome = problem.loss.epilogue(acc.sums, Anchor(positive, row_max, candidates, numbers.scale, numbers.options))
+    anchor = Anchor(positive, row_max, candidates, numbers.scale, numbers.options, None, None)
+    if "guide_positive" in problem.loss.reads:
+        guide_positive = context.logits(info.guide_positive * context.gain_squared)
+        anchor = anchor._replace(guide_positive=guide_positive, guide_row_max=maxima.guide * LN2)
+    outcome = problem.loss.epilogue(acc.sums, anchor)
 
     flaw = positive - positive  # NaN unless it is finite, which an epilogue could hide behind a `where`
     masked = info.live == 0 if problem.shapes.dtypes.mask is not None else None

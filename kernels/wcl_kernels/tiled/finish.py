@@ -95,7 +95,7 @@ def finish(context: Context, grad_accs: BySide, trained: PerInput, factor: Tenso
         by_scale = _like((along + derivatives.by_scale).sum() * (factor * chain), trained.scale)
     if wanted.bias:
         by_bias = _like(derivatives.by_bias.sum() * factor, trained.bias)
-    return PerInput(**gradients, scale=by_scale, bias=by_bias)
+    return PerInput(**gradients, scale=by_scale, bias=by_bias, candidate_bias=None)
 
 
 def _like(gradient: Tensor, number: Tensor) -> Tensor:

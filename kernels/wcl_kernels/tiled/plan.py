@@ -106,7 +106,7 @@ class Plan:
         return BySide(*(n if n is None else work.stats.new_zeros(1, n, self.problem.shapes.width) for n in heights))
 
     def prepare(self, inputs: Inputs, numbers: Numbers) -> Work:
-        operands, stats = prepare(self.problem, inputs, self._checked_numbers(numbers)[1])
+        operands, stats = prepare(self.problem, inputs, *self._checked_numbers(numbers))
         if disturb := disturbance.get():
             guide = None if operands.guide is None else disturb.operands(operands.guide)
             operands = operands._replace(main=disturb.operands(operands.main), guide=guide)
@@ -136,10 +136,15 @@ class Plan:
         work.grad_accs = self._new_grad_accs(work)
         for area in sweeps.backward_areas(self.problem, self.sizes):
             dims = [dim for dim, side in ((ROWS, area.sweep.rows), (COLUMNS, area.sweep.columns)) if side.anchors]
-            sweeps.backward_area(context, area, dims, None, work.grad_accs)
+            sweeps.backward_area(context, area, dims, None, work.grad_accs, work.bias_acc)
 
-    def grad_acc_unit(self, work: Work) -> Tensor:
+    def anchor_operands(self, work: Work, first: Tensor) -> Tensor:
+        return work.operands.main[: len(first)]
+
+    def dlogit_unit(self, work: Work) -> Tensor:
         return work.scalars[0]
+
+    grad_acc_unit = dlogit_unit
 
     def finish(self, work: Work, trained: PerInput, upstream: Tensor) -> PerInput:
         return finish(self._context(work), work.grad_accs, trained, upstream * work.scalars[0])

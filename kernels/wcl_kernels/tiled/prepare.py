@@ -8,8 +8,8 @@ from torch import Tensor
 
 from wcl_kernels.backend import Operands
 from wcl_kernels.lengths import lengths
-from wcl_kernels.maths import Value
-from wcl_kernels.problem import BySide, Inputs, Problem, RowInfo
+from wcl_kernels.maths import LOG2E, Value
+from wcl_kernels.problem import BySide, Inputs, Numbers, Problem, RowInfo
 
 
 def _stacked(problem: Problem, first: Any, second: Tensor | None, negatives: Tensor | None) -> Tensor:
@@ -40,7 +40,7 @@ def _operands(
     return rows.div_(length / gain), length
 
 
-def prepare(problem: Problem, inputs: Inputs, gain_squared: Value) -> tuple[Operands, Tensor]:
+def prepare(problem: Problem, inputs: Inputs, numbers: Numbers, gain_squared: Value) -> tuple[Operands, Tensor]:
     gain, extra = gain_squared**0.5, len(problem.sides.negatives.whole) if problem.sides.negatives else 0
 
     def for_each_row(samples: Tensor, negatives: Tensor | None = None) -> Tensor:
@@ -56,12 +56,14 @@ def prepare(problem: Problem, inputs: Inputs, gain_squared: Value) -> tuple[Oper
     info, positive = RowInfo(*stats[: len(RowInfo._fields)].unbind()), positives(main)
     guide = ids = None
     if inputs.guide_first is not None:
-        guide, _ = _operands(problem, inputs.guides(), live, gain, normalize=True)
+        teacher = problem.loss.has_teacher
+        guide_gain = (numbers.options.teacher_scale * LOG2E) ** 0.5 if teacher else gain
+        guide, _ = _operands(problem, inputs.guides(), live, guide_gain, problem.request.normalize or not teacher)
         guide_positive = positives(guide)
         for place in _by_input(problem, info.guide_positive):
             place.copy_(guide_positive)
         positive.masked_fill_(guide_positive.isnan(), math.nan)
-    if problem.has_copies:
+    if problem.has_copies or live is not None:
         info.live.copy_(live) if live is not None else info.live.fill_(1)
         info.copies.copy_(info.live)
     if inputs.weights is not None:

@@ -182,7 +182,12 @@ def _dlogits(context: Context, area: Area, found: dict[int, Terms]) -> Tensor:
 
 
 def backward_area(
-    context: Context, area: Area, dims: list[int], found: dict[int, Terms] | None, grad_accs: BySide
+    context: Context,
+    area: Area,
+    dims: list[int],
+    found: dict[int, Terms] | None,
+    grad_accs: BySide,
+    bias_acc: Tensor | None = None,
 ) -> None:
     """Add to the grad_accs what the anchors in the directions `dims` owe to a tile's pairs."""
     sweep, columns_too = area.sweep, area.sweep.mutual and area.sweep.columns.needs_grad
@@ -192,6 +197,9 @@ def backward_area(
     if both_ways and found[ROWS].undirected:  # adding the second direction then costs less than a second product
         found, columns_too = {ROWS: found[ROWS], COLUMNS: found[ROWS]}, False
     dlogits = _dlogits(context, area, found)
+    if bias_acc is not None:
+        start = area.columns.start - sweep.columns.whole.start
+        bias_acc[start : start + len(area.columns), 0] += dlogits.sum(COLUMNS)
 
     def add(side: Side, own: range, matrix: Tensor, others: range) -> None:
         total = getattr(grad_accs, side.name)[0, own.start - side.own.start : own.stop - side.own.start]

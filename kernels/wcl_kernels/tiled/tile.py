@@ -1,5 +1,6 @@
 """From a tile of dot products to a loss's terms. `wcl_kernels.gpu.device.pairs` does the same in Triton."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from wcl_kernels import expression, op
 from wcl_kernels.backend import Operands
 from wcl_kernels.expression import WeightInputs, usable_weights
-from wcl_kernels.maths import LN2, NO_MAX, Pair, Pass, Record, RowMax, Value
-from wcl_kernels.problem import Fingerprints, Numbers, Problem, RowInfo, Sweep
+from wcl_kernels.maths import LN2, LOG2E, NO_MAX, Pair, Pass, Record, RowMax, Value
+from wcl_kernels.problem import Fingerprints, Numbers, Problem, RowInfo, Sweep, Target
 
 ROWS, COLUMNS = 1, 0  # the dimension that is summed when the rows, or the columns, are the anchors
 _FROM_DOTS = {"cos", "guide_cos", "logit", "exponent"}  # fields of a `Pair` that need the dots after `e` is made
@@ -85,6 +86,8 @@ class Tile:
             rows, columns = ids[area.rows.start : area.rows.stop, None], ids[area.columns.start : area.columns.stop]
             self.same_id = _ones_where(torch.eq, rows, columns, self.dots)
             self._fill_diagonal(self.same_id, 0)
+        if context.problem.layout.targeted:
+            self._leave_out_targets()
 
     @property
     def size(self) -> int:
@@ -110,6 +113,19 @@ class Tile:
             place = self._part_of(context.keeping)
             place.copy_(dots[: len(place)])
         return dots
+
+    def _leave_out_targets(self) -> None:
+        """The other logits get their bias, less the target's. The rows are always the anchors."""
+        context, (sweep, rows, columns) = self.context, self.area
+        target = context.record(Target, context.problem.stats_rows.values, rows, ROWS)
+        if context.problem.shapes.dtypes.candidate_bias is not None:
+            candidate = context.record(Target, context.problem.stats_rows.values, columns, COLUMNS)
+            self.dots.add_(candidate.bias - target.bias, alpha=LOG2E)
+        place = target.place.long() - (columns.start - sweep.columns.whole.start)
+        nearest = place.clamp(0, len(columns) - 1)
+        for dots in (self.dots, self.guide_dots):
+            if dots is not None:
+                dots.scatter_(ROWS, nearest, dots.gather(ROWS, nearest).masked_fill_(place == nearest, -math.inf))
 
     def _fill_diagonal(self, tile: Tensor, value: float) -> None:
         sweep, rows, columns = self.area

@@ -14,7 +14,7 @@ from wcl_kernels.expression import WeightInputs
 from wcl_kernels.gpu.device.blocks import Halves, left_and_right, load_anchors, tile_dots
 from wcl_kernels.gpu.device.records import Scalars, expanded, load_options, load_scalars
 from wcl_kernels.maths import Pair, Record, RowMax, Value
-from wcl_kernels.problem import Fingerprints, RowInfo
+from wcl_kernels.problem import Fingerprints, RowInfo, Target
 
 LOG2E = tl.constexpr(maths.LOG2E)
 LEAST_WEIGHT = tl.constexpr(expression.LEAST_WEIGHT)
@@ -51,7 +51,7 @@ class Stats(NamedTuple):
     row_max: RowMax
     norms: Record
     fingerprints: Value  # the fields of `Fingerprints`, or none
-    anchor_values: Value  # the weight function's; a Triton tuple has a `values` of its own
+    anchor_values: Value  # the weight function's, or a `Target`; a Triton tuple has a `values` of its own
 
 
 class Constants(NamedTuple):
@@ -208,6 +208,12 @@ def adjusted(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, 
         positive = anchor.info.positive * tl.div_rn(1.0, cosine_factors(constants.scalars).main)
         main = tl.where(is_copy & (dots.main != PAIRS.ignored_at), positive, dots.main)
         dots = Dots(main, dots.guide, dots.same_id, dots.columns)
+    if PAIRS.targeted:
+        target, other = Target(*anchor.anchor_values), Target(*candidate.anchor_values)
+        if PAIRS.biased:
+            to_dots = tl.div_rn(LOG2E, logit_factors(constants.scalars).main)
+            dots = Dots(dots.main + (other.bias - target.bias) * to_dots, dots.guide, dots.same_id, dots.columns)
+        dots = leave_out(dots, other.place != target.place, PAIRS)
     return dots
 
 

@@ -15,6 +15,7 @@ from wcl_kernels.tiles import TileConfig
 SWEEP_SIZES = ["row_start", "row_count", "lowest_column", "column_count", "diagonal", "views"]
 SWEEP_SIZES += ["first_row", "first_column", "end_column"]
 _NO_DIAGONAL = 2**30
+_COLUMNS_OF_A_SPLIT = 2048  # so many always repay a program of their own, which few anchors need to fill the chip
 _WITHOUT_PRODUCT = TileConfig(32, 128, 64, 8, 1)  # memory limits such a sweep, so one tile serves every GPU
 
 
@@ -150,7 +151,7 @@ class Tiling(Problem):
 
     def splits(self, tile: TileConfig, row_blocks: int, columns: int, waves: int = 1) -> int:
         """How many programs share a row block's columns, so that a small batch still fills the chip."""
-        most = min(ceil_div(columns, tile.columns), tiles.tuning.splits)
+        most = min(ceil_div(columns, tile.columns), max(tiles.tuning.splits, columns // _COLUMNS_OF_A_SPLIT))
         return max(1, min(waves * self._programs(tile) // max(row_blocks, 1), most))
 
     def common_splits(self, launches: Sequence[tuple[TileConfig, int]], columns: int, waves: int = 1) -> int:

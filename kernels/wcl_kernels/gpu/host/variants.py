@@ -30,6 +30,8 @@ def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConf
         guide_depth=min(tile.depth or tiling.guide_width, tiling.guide_width),  # 0 without a guide
         same_id=("alike" if loss.by_id else "skip") if sweep.ids else "",
         copies=tiling.has_copies,
+        targeted=tiling.layout.targeted,
+        biased=tiling.shapes.dtypes.candidate_bias is not None,
         weight_steps=steps,
         ties=tiling.ties.main,  # a copy of the positive gets the positive's cosine
         guide_ties=tiling.ties.guide,
