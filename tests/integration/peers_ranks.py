@@ -133,22 +133,6 @@ def metric_learning():
         assert_near(*results)
 
 
-def open_clip(name, flags, towers_factor):
-    """As DDP does, this averages the ranks' losses and their gradients of the scalars."""
-    scalars = [torch.tensor(5.0)] + [torch.tensor(-2.0)] * (name == "SigLipLoss")
-    inputs, results = [*own_rows(torch.randn(2, 8, 6), 4), *scalars], []
-    for package in (wcl_fast, peer("open_clip.loss")):
-        loss = getattr(package, name)(rank=dist.get_rank(), world_size=2, **flags)
-        value, image, text, *of_scalars = value_and_gradients(
-            lambda image, text, *rest, loss=loss: loss(F.normalize(image), F.normalize(text), *rest), inputs
-        )
-        shared = torch.stack([value, *of_scalars])
-        dist.all_reduce(shared)
-        results.append((torch.cat([image, text]), *shared))
-    ours, theirs = results
-    assert_near(ours, [towers_factor * theirs[0], *theirs[1:]])
-
-
 def ranking_step(module, columns, **options):
     loss = module.MultipleNegativesRankingLoss(None, hardness_strength=5.0, **options)
     return value_and_gradients(lambda *x: loss.compute_loss_from_embeddings(list(x), None), columns)
@@ -208,10 +192,6 @@ SCENARIOS = {
     "lightly, SimCLR": simclr,
     "lightly, decoupled": decoupled,
     "pytorch-metric-learning": metric_learning,
-    "open_clip, default flags": partial(open_clip, "ClipLoss", {}, 2),
-    "open_clip, gather_with_grad": partial(open_clip, "ClipLoss", {"gather_with_grad": True}, 1),
-    "open_clip, both flags": partial(open_clip, "ClipLoss", {"local_loss": True, "gather_with_grad": True}, 1),
-    "open_clip, SigLIP": partial(open_clip, "SigLipLoss", {}, 1),
     "sentence-transformers, gathering": ranking_losses_gather,
     "sentence-transformers, GIST": gist_gathers,
     "sentence-transformers, trainer": cached_in_the_trainer,  # last, since Accelerate's state is global
@@ -219,6 +199,6 @@ SCENARIOS = {
 
 
 if __name__ == "__main__":
-    for slow_import in ("lightly.loss", "open_clip.loss", "pytorch_metric_learning.losses", "sentence_transformers"):
+    for slow_import in ("lightly.loss", "pytorch_metric_learning.losses", "sentence_transformers"):
         peer(slow_import)
     run_ranks(SCENARIOS, sys.argv[1])

@@ -192,10 +192,10 @@ def a_subgroup():
     assert_near([mean], [case(inputs)])
 
 
-def open_clip_constructor_with_mixed_dtypes_compiled():
+def clip_module_with_mixed_dtypes_compiled():
     inputs = make(CASES["clip"], sum(SIZES), 8, dtype=torch.bfloat16)
     mine = [x.float() if RANK else x for x in own(inputs).values()]
-    loss = torch.compile(wcl_fast.ClipLoss(rank=RANK, world_size=WORLD), backend="aot_eager")
+    loss = torch.compile(wcl_fast.ClipLoss(gather_distributed=True), backend="aot_eager")
     mean = loss(*mine, 10.0).detach() / WORLD
     dist.all_reduce(mean)
     assert_near([mean], [wcl_fast.clip_loss(**inputs, logit_scale=10.0)])
@@ -323,7 +323,7 @@ def scenarios():
     yield "wcl", checked, ("wcl",)
     yield "triplet-semi-hard", checked, ("triplet-semi-hard",)
     yield "groups", a_subgroup, ()
-    yield "groups", open_clip_constructor_with_mixed_dtypes_compiled, ()
+    yield "groups", clip_module_with_mixed_dtypes_compiled, ()
 
 
 dist.init_process_group("gloo", f"file://{sys.argv[3]}", datetime.timedelta(seconds=120), WORLD, RANK)

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import wcl_fast
 from tests.support import DEVICE, make, python
 from tests.support.two_ranks import LOOPBACK
 from wcl_fast.selfcheck.cases import CASES
@@ -42,8 +41,3 @@ def test_across_ranks(outcomes, scenario):
 def test_without_a_process_group_it_is_the_plain_loss(case):
     inputs = make(case, 5, 8)
     assert case(inputs, gather_distributed=True) == case(inputs)
-
-
-def test_a_world_size_that_is_not_running_is_an_error():
-    with pytest.raises(ValueError, match="world_size must match the process group's, 1, got 4"):
-        wcl_fast.ClipLoss(world_size=4)(*make(CASES["clip"], 5, 8).values(), 10.0)

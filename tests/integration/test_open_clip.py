@@ -1,116 +1,160 @@
-"""`ClipLoss` and `SigLipLoss` are built like open_clip's, and refuse its hooks. `test_peers` compares their values."""
+"""The drop-ins for open_clip's losses against the originals, and the plain modules that have their names."""
 
+import copy
 import inspect
+import json
+import pickle
 import re
 import sys
-import types
+from unittest import mock
 
 import pytest
 import torch
+from PIL import Image
 
 import wcl_fast
-from tests.integration.peers import ONE_WORKER, peer
-from tests.support import ROOT
+from tests.integration.peers import ONE_WORKER, assert_examples_run, assert_linear_memory, parameters_of, peer
+from tests.support import ROOT, assert_near
 
 pytestmark = ONE_WORKER
 
-BOTH = pytest.mark.parametrize("name", ["ClipLoss", "SigLipLoss"])
+NAMES = ["ClipLoss", "SigLipLoss"]
+EACH = pytest.mark.parametrize("name", NAMES)
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("ClipLoss", ()),
-        ("ClipLoss", (True, False, True, 2, 3)),
-        ("SigLipLoss", ()),
-        ("SigLipLoss", (True, 2, 3, "shift", 64)),
-    ],
-)
-def test_positional_arguments_become_the_same_attributes(name, arguments):
-    ours, theirs = getattr(wcl_fast, name), getattr(peer("open_clip.loss"), name)
-    expected = list(inspect.signature(theirs).parameters)
-    assert list(inspect.signature(ours).parameters)[: len(expected)] == expected
-    attributes = {key: value for key, value in vars(theirs(*arguments)).items() if not key.startswith("_")}
-    assert attributes.items() <= vars(ours(*arguments)).items()
-    assert ours(*arguments).gather_distributed == bool(arguments)
+@pytest.fixture
+def theirs(monkeypatch):
+    """open_clip's module of losses. What `patch` does is undone afterwards."""
+    package = peer("open_clip")
+    for module in (package, package.loss, package.factory):
+        for name in NAMES:
+            monkeypatch.setattr(module, name, getattr(package.loss, name), raising=False)
+    return package.loss
 
 
-@BOTH
-def test_every_method_of_open_clips_is_refused_as_an_override(name):
-    ours, theirs = getattr(wcl_fast, name), getattr(peer("open_clip.loss"), name)
-    hooks = {key for key, value in vars(theirs).items() if callable(value)} - {"__init__", "forward"}
-    assert {"get_logits", "get_ground_truth"} <= hooks
-    for hook in hooks:
-        override = {hook: getattr(theirs, hook)}
-        for subclass in (type("Mine", (ours,), override), type("Mine", (type("Mixin", (), override), ours), {})):
-            with pytest.raises(TypeError, match=f"Mine overrides {hook}, which wcl_fast never calls.*`ids`"):
-                subclass()
-        with pytest.raises(TypeError, match=f"{name} is given its own {hook}"):
-            setattr(ours(), hook, override[hook])
+@pytest.fixture
+def ours(theirs):
+    return peer("wcl_fast.integrations.open_clip")
 
 
-@BOTH
-def test_calling_a_hook_names_the_alternative(name):
-    with pytest.raises(NotImplementedError, match=r"get_logits.*keep open_clip's class"):
-        getattr(wcl_fast, name)().get_logits(torch.eye(2), torch.eye(2), 1.0)
-    with pytest.raises(NotImplementedError, match='same_id="positive"'):
-        getattr(wcl_fast, name)().get_ground_truth("cpu", 2)
-
-
-def test_the_documented_launcher_makes_open_clips_tasks_build_our_losses(monkeypatch):
-    """Its training script needs packages for data that are not installed, so this stands in for the script."""
-    tasks, losses, built = peer("open_clip.task"), peer("open_clip.loss"), []
-
-    def main(arguments):
-        built.extend(type(task(torch.nn.Identity()).loss) for task in (tasks.CLIPTask, tasks.SigLIPTask))
-
-    monkeypatch.setitem(sys.modules, "open_clip_train.main", types.SimpleNamespace(main=main))
-    for name in ("ClipLoss", "SigLipLoss"):
-        monkeypatch.setattr(losses, name, getattr(losses, name))  # to be put back afterwards
-    (launcher,) = re.findall(
-        r"```python\n(import sys.*?)```", (ROOT / "docs/migration.md").read_text("utf-8"), re.DOTALL
-    )
-    exec(launcher, {"__name__": "__main__"})
-    assert built == [wcl_fast.ClipLoss, wcl_fast.SigLipLoss]
-
-
-def test_a_subclass_may_extend_forward():
-    class Halved(wcl_fast.ClipLoss):
-        def forward(self, image, text, scale):
-            return super().forward(image, text, scale) / 2
-
-    assert Halved()(torch.eye(4), torch.eye(4), 2.0) == wcl_fast.clip_loss(torch.eye(4), torch.eye(4), 2.0) / 2
+@pytest.mark.parametrize("name", ["ClipLoss", "SigLipLoss"])
+def test_a_plain_module_names_the_drop_in_when_it_gets_open_clips_arguments(theirs, name):
+    plain, features = getattr(wcl_fast, name), torch.eye(4)
+    calls = [
+        lambda: plain(0.07),
+        lambda: plain()(features, features, 2.0, -1.0, True),
+        lambda: plain()(image_features=features, text_features=features, logit_scale=2.0, output_dict=True),
+    ]
+    calls += [lambda key=key: plain(**{key: 1}) for key in inspect.signature(getattr(theirs, name)).parameters]
+    for call in calls:
+        with pytest.raises(TypeError, match=f"from wcl_fast.integrations.open_clip import {name}$"):
+            call()
 
 
 @pytest.mark.parametrize(
     ("module", "function", "scalars"),
     [(wcl_fast.ClipLoss, wcl_fast.clip_loss, [2.0]), (wcl_fast.SigLipLoss, wcl_fast.siglip_loss, [2.0, -1.0])],
 )
-def test_options_and_per_batch_keywords_reach_the_function(module, function, scalars):
+def test_a_plain_modules_options_and_per_batch_keywords_reach_the_function(module, function, scalars):
     inputs, options = (*torch.randn(2, 5, 8), *scalars), {"normalize": False, "same_id": "positive"}
     per_batch = {"mask": torch.arange(5) != 4, "ids": torch.arange(5) // 2, "candidate_weight": torch.arange(1.0, 6)}
     assert module(**options)(*inputs, **per_batch) == function(*inputs, **options, **per_batch)
 
 
-def test_clips_bias_gets_a_zero_gradient_and_passes_on_a_nan():
-    criterion, features, bias = wcl_fast.ClipLoss(), torch.eye(4), torch.tensor([-3.0], requires_grad=True)
+@EACH
+def test_a_drop_in_is_built_called_and_stored_like_the_original(ours, theirs, name):
+    drop_in, original = getattr(ours, name), getattr(theirs, name)
+    assert issubclass(drop_in, original) and parameters_of(drop_in.forward) == parameters_of(original.forward)
+    assert parameters_of(drop_in) == parameters_of(original)
+    loss = drop_in(cache_labels=True)
+    for twin in (copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))):
+        assert type(twin) is drop_in and vars(twin) == vars(original(cache_labels=True))
+
+
+def test_the_examples_run(ours):
+    assert_examples_run(ours)
+
+
+@EACH
+def test_memory_is_linear(ours, name, monkeypatch):
+    loss = getattr(ours, name)()
+    loss.backend, loss.workspace = "torch", 0
+    assert_linear_memory(lambda image, text: loss(image, text, 2.0, -1.0), 2, monkeypatch)
+
+
+def test_clips_bias_gets_a_zero_gradient_and_passes_on_a_nan(ours):
+    criterion, features, bias = ours.ClipLoss(), torch.eye(4), torch.tensor([-3.0], requires_grad=True)
     loss = criterion(features, features, 2.0, bias)
     assert loss == criterion(features, features, 2.0) and torch.autograd.grad(loss, bias)[0] == 0
     assert criterion(features, features, 2.0, torch.tensor(torch.nan)).isnan()
-    with pytest.raises(ValueError, match="logit_bias must be a number or a tensor with one element"):
-        criterion(features, features, 2.0, torch.arange(4.0))  # which would not cancel
 
 
-@BOTH
-def test_bad_options_are_refused(name):
-    module = getattr(wcl_fast, name)
-    with pytest.raises(ValueError, match="use_horovod must be False"):
-        module(use_horovod=True)
-    with pytest.raises(ValueError, match="same_id must be one of"):
-        module(same_id="share")
-    with pytest.raises(ValueError, match="world_size=2 needs gather_distributed=True"):
-        module(world_size=2, gather_distributed=False)
-    criterion = module()
-    criterion.world_size = 2
-    with pytest.raises(ValueError, match="world_size=2 needs gather_distributed=True"):
-        criterion(torch.eye(4), torch.eye(4), 2.0)
+@EACH
+def test_a_world_size_that_is_not_running_is_an_error(ours, name):
+    with pytest.raises(ValueError, match="rank and world_size must be the process group's, 0 and 1, got 0 and 4"):
+        getattr(ours, name)(world_size=4)(torch.eye(4), torch.eye(4), 2.0, -1.0)
+
+
+def test_patch_reaches_the_factory_and_the_tasks(ours):
+    package, tasks, model = peer("open_clip"), peer("open_clip.task"), torch.nn.Identity()
+    for _ in range(2):
+        ours.patch()
+        expected = [getattr(ours, name) for name in NAMES]
+        assert [type(package.create_loss(kind)) for kind in ("clip", "siglip")] == expected
+        assert [type(task.loss) for task in (tasks.CLIPTask(model), tasks.SigLIPTask(model))] == expected
+        assert package.ClipLoss is ours.ClipLoss
+
+
+@pytest.fixture(scope="module")
+def script_arguments(tmp_path_factory):
+    """For a tiny model on 24 random images with captions."""
+    folder, generator = tmp_path_factory.mktemp("open_clip"), torch.Generator().manual_seed(0)
+    tower = {"layers": 1, "width": 8}
+    vision, text = {"image_size": 8, "patch_size": 4, "head_width": 4}, {"context_length": 8, "heads": 2}
+    config = {"embed_dim": 8, "vision_cfg": tower | vision, "text_cfg": tower | text}
+    (folder / "tiny.json").write_text(json.dumps(config))
+    peer("open_clip").add_model_config(folder / "tiny.json")
+    for row, pixels in enumerate(torch.randint(256, (24, 8, 8, 3), dtype=torch.uint8, generator=generator)):
+        Image.fromarray(pixels.numpy()).save(folder / f"{row}.png")
+    (folder / "pairs.csv").write_text(
+        "filepath\ttitle\n" + "".join(f"{folder}/{n}.png\tphoto {n}\n" for n in range(24))
+    )
+    flags = "--model tiny --dataset-type csv --batch-size 8 --epochs 1 --workers 0 --precision fp32 --warmup 1"
+    # With a large eps, Adam's step is in proportion to the gradient, so a wrong factor would show.
+    return [*flags.split(), "--lr=0.1", "--eps=10", "--wd=0", "--device=cpu", f"--train-data={folder}/pairs.csv"]
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """open_clip's own. It imports webdataset, which a table of images never uses, and it changes the logging."""
+    for name in ("braceexpand", "webdataset", "webdataset.filters", "webdataset.tariterators"):
+        monkeypatch.setitem(sys.modules, name, mock.MagicMock(PipelineStage=object))
+    module = peer("open_clip_train.main")
+    monkeypatch.setattr(module, "setup_logging", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # or it would allow TF32 in all later tests
+    return module
+
+
+@pytest.mark.parametrize(("function", "flags"), [("clip_loss", []), ("siglip_loss", ["--siglip"])])
+def test_the_documented_launcher_trains_with_our_loss_to_the_originals_weights(
+    ours, script, script_arguments, function, flags, tmp_path, monkeypatch
+):
+    def arguments(name, *more):
+        return [*script_arguments, *flags, f"--logs={tmp_path}", f"--name={name}", *more]
+
+    def weights(name):
+        saved = torch.load(tmp_path / name / "checkpoints/epoch_1.pt", weights_only=False)["state_dict"]
+        return torch.cat([x.flatten() for x in saved.values()])
+
+    monkeypatch.setattr(ours, function, spy := mock.Mock(wraps=getattr(ours, function)))
+    script.main(arguments("start", "--lr=0"))
+    script.main(arguments("original"))
+    assert spy.call_count == 0
+
+    monkeypatch.setattr(sys, "argv", ["train.py", *arguments("patched")])
+    (launcher,) = re.findall(r"```python\n(import sys.*?)```", (ROOT / "docs/clip.md").read_text("utf-8"), re.DOTALL)
+    exec(launcher, {"__name__": "__main__"})
+    assert spy.call_count == 3
+    start = weights("start")
+    assert (weights("original") - start).norm() > 0.01
+    assert_near([weights("patched") - start], [weights("original") - start], 1e-3)

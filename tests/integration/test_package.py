@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import wcl_fast
+from tests.integration.peers import peer
 from tests.support import ROOT, python
 
 SAMPLES = ROOT / "tests/data/released"
@@ -42,11 +43,14 @@ def test_a_released_signature_still_binds_as_it_did(release, name):
     assert all(now.default is not now.empty or now.kind == now.VAR_KEYWORD for now in added)
 
 
-@pytest.mark.parametrize("name", ["bank", "wcl", "info_nce", "clip", "siglip"])
-def test_a_module_that_a_release_pickled_gives_the_loss_that_it_gave_then(name):
-    module, inputs, loss = torch.load(SAMPLES / "29e48d5/modules.pt", weights_only=False)[name]
-    assert module(*inputs).item() == pytest.approx(loss, 1e-5)
-    assert type(module).__name__ in repr(module)
+@pytest.mark.parametrize("release", ["29e48d5", "0679e64"])
+def test_a_module_that_a_release_pickled_gives_the_loss_that_it_gave_then(release):
+    peer("pytorch_metric_learning")
+    samples = torch.load(SAMPLES / release / "modules.pt", weights_only=False)
+    assert samples.keys() >= {"bank", "wcl", "info_nce", "clip", "siglip"}
+    for name, (module, inputs, loss) in samples.items():
+        assert module(*inputs).item() == pytest.approx(loss, 1e-5), name
+        assert type(module).__name__ in repr(module)
 
 
 def test_the_kernels_package_stays_easy_to_survey():

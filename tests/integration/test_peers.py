@@ -59,25 +59,6 @@ def test_info_nce_pytorch_with_negatives(backend, mode, shape):
     compare(ours, peer("info_nce").InfoNCE(negative_mode=mode), *views(), negatives)
 
 
-@pytest.mark.parametrize("scale", [1 / 0.07, 100.0])
-@pytest.mark.parametrize(("name", "bias"), [("ClipLoss", []), ("SigLipLoss", [-10.0])])
-def test_open_clip(backend, name, bias, scale):
-    def as_the_training_loop_calls(loss):
-        def call(image, text, *scalars):
-            out = {"image_features": F.normalize(image), "text_features": F.normalize(text)}
-            out |= dict(zip(("logit_scale", "logit_bias"), scalars, strict=False))
-            (value,) = loss(**out, output_dict=True).values()
-            assert loss(**out, output_dict=True).keys() == {"contrastive_loss"}
-            return value
-
-        return call
-
-    settings = {"cache_labels": True, "rank": 0, "world_size": 1}
-    settings |= {"dist_impl": None} if bias else {"local_loss": True, "gather_with_grad": True}
-    pair = getattr(wcl_fast, name)(**settings, backend=backend), getattr(peer("open_clip.loss"), name)(**settings)
-    compare(*map(as_the_training_loop_calls, pair), *views(), scale, *bias)
-
-
 @pytest.mark.parametrize(("name", "bias"), [("ClipLoss", []), ("SigLipLoss", [-1.0])])
 def test_open_clip_on_features_of_any_length(backend, name, bias):
     ours = getattr(wcl_fast, name)(normalize=False, backend=backend)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("peers' ranks")
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     if DEVICE == "cuda":  # the ranks see no GPU, so they would not skip
-        for name in ("lightly", "open_clip", "pytorch_metric_learning", "sentence_transformers"):
+        for name in ("lightly", "pytorch_metric_learning", "sentence_transformers"):
             peer(name)
     return failures_of("tests.integration.peers_ranks", tmp_path_factory.mktemp("ranks"))
 
