@@ -4,17 +4,20 @@ import copy
 import inspect
 import json
 import pickle
+import random
 import re
 import sys
+import warnings
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 import wcl_fast
 from tests.integration.peers import ONE_WORKER, assert_examples_run, assert_linear_memory, parameters_of, peer
-from tests.support import ROOT, assert_near
+from tests.support import DEVICE, ROOT, assert_near
 
 pytestmark = ONE_WORKER
 
@@ -93,6 +96,182 @@ def test_clips_bias_gets_a_zero_gradient_and_passes_on_a_nan(ours):
 def test_a_world_size_that_is_not_running_is_an_error(ours, name):
     with pytest.raises(ValueError, match="rank and world_size must be the process group's, 0 and 1, got 0 and 4"):
         getattr(ours, name)(world_size=4)(torch.eye(4), torch.eye(4), 2.0, -1.0)
+
+
+def outcome(loss, inputs, dtype, **keywords):
+    """The losses, and the gradient of their weighted sum for each tensor. None if the call raises."""
+    given = [x.to(DEVICE, dtype if x.is_floating_point() else None) if torch.is_tensor(x) else x for x in inputs]
+    leaves = [x for x in given if torch.is_tensor(x) and x.requires_grad]
+    try:
+        found = loss(*given, **keywords)
+    except (ValueError, RuntimeError, IndexError):
+        return None
+    values = list(found.values()) if isinstance(found, dict) else list(found) if isinstance(found, tuple) else [found]
+    total = sum(weight * value for weight, value in enumerate(values, 1))
+    gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+    return list(found) if isinstance(found, dict) else type(found), [*values, *gradients]
+
+
+def random_features(draw, rows):
+    """Two towers' rows. Nearly converged ones and duplicates are common, and so are lengths other than 1."""
+    image = F.normalize(torch.randn(rows, draw.choice([1, 8, 33])))
+    text = F.normalize(image + draw.choice([1e-3, 0.1, 3]) * torch.randn_like(image))
+    if draw.random() < 0.3:
+        image[rows // 2 :], text[rows // 2 :] = image[: rows - rows // 2].clone(), text[: rows - rows // 2].clone()
+    spread = draw.choice([0, 0, 0.7])
+    image, text = (x * (spread * torch.randn(rows, 1)).exp() for x in (image, text))
+    if draw.random() < 0.2:
+        image[0] = 0
+    length = draw.choice([1, 1, 1e-3, 1e3])
+    return image * length, text / length
+
+
+def random_number(draw, values, rows, *, learnt):
+    value, form = draw.choice(values), draw.choice(["float", "integer", (), (), (1,), (1, 1), (rows, 1), (rows + 1,)])
+    if value is None or form == "float":
+        return value
+    if form == "integer":
+        return torch.tensor(int(value))
+    return (value * (1 + 0.1 * torch.rand(form))).requires_grad_(learnt)
+
+
+def random_call(draw, name):
+    """The options of the constructor, and the inputs."""
+    rows = draw.choice([1, 2, 7, 19])
+    scales, biases = [1.0, 14.3, 100.0, 100.0, 0.0, -3.0], [None, -10.0, 2.0]
+    image, text = (x.requires_grad_() for x in random_features(draw, rows))
+    if draw.random() < 0.1:
+        text = torch.cat([text, -text]).detach().requires_grad_()
+    scale, bias = (random_number(draw, values, rows, learnt=True) for values in (scales, biases))
+    options = {"cache_labels": draw.random() < 0.5, "rank": draw.choice([0, 1])}
+    if name == "SigLipLoss":
+        options |= {"dist_impl": draw.choice([None, "shift", "bidir", "reduce"]), "chunk_size": draw.choice([0, 4])}
+    else:
+        options |= {"local_loss": draw.random() < 0.5, "gather_with_grad": draw.random() < 0.5}
+    return options, [image, text, scale, bias]
+
+
+@EACH
+def test_random_calls_agree_with_the_original_or_both_raise(ours, theirs, name):
+    """In float64, so that the tolerance can be tight at a scale of 100. The original's SigLIP sums in float32."""
+    ways = set()
+    for seed in range(120):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        options, inputs = random_call(draw, name)
+        as_dict = draw.random() < 0.5
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            found, expected = (
+                outcome(getattr(module, name)(**options), inputs, torch.float64, output_dict=as_dict)
+                for module in (ours, theirs)
+            )
+        assert (found is None) == (expected is None), seed
+        ways.add("raised" if found is None else "original" if warned else "fused")
+        if found is not None:
+            assert found[0] == expected[0], seed
+            tolerance = 1e-5 if name == "SigLipLoss" else 1e-9
+            for a, b in zip(found[1], expected[1], strict=True):
+                assert a.shape == b.shape and (a - b).norm() <= tolerance * (b.norm() + 1e-1), seed
+    assert ways == {"raised", "original", "fused"}
+
+
+def some_inputs(name):
+    torch.manual_seed(0)
+    return [x.requires_grad_() for x in (*0.4 * torch.randn(2, 9, 6), torch.tensor(3.0), torch.tensor(-1.0))]
+
+
+@EACH
+@pytest.mark.filterwarnings("error:wcl_fast cannot fuse")
+def test_float32_on_each_back_end(ours, theirs, name, backend):
+    loss = getattr(ours, name)()
+    loss.backend = backend
+    found = outcome(loss, some_inputs(name), torch.float32)[1]
+    expected = outcome(getattr(theirs, name)(), some_inputs(name), torch.float64)[1]
+    for a, b in zip(found, expected, strict=True):
+        assert (a - b).norm() <= 2e-5 * b.norm() + 1e-12
+
+
+@EACH
+def test_a_drop_in_compiles_as_one_graph(ours, name):
+    loss = getattr(ours, name)()
+    compiled = torch.compile(loss, fullgraph=True, backend="eager")
+    assert_near(*(outcome(each, some_inputs(name), torch.float32)[1] for each in (compiled, loss)))
+
+
+def changed(hook):
+    """A method that gives another result than `hook`."""
+
+    def method(self, *arguments, **keywords):
+        result = hook(self, *arguments, **keywords)
+        return (
+            tuple(2 * x for x in result) if isinstance(result, tuple) else result.flip(0) if result.dim() else -result
+        )
+
+    return method
+
+
+def assert_runs_the_original(loss, original, name, cause):
+    with pytest.warns(UserWarning, match=f"cannot fuse {cause}.*quadratic") as warned:
+        found = [outcome(loss, some_inputs(name), torch.float32)[1] for _ in range(2)]
+    assert len(warned) == 1
+    assert_near(found[1], outcome(original, some_inputs(name), torch.float32)[1], 0)
+
+
+@EACH
+@pytest.mark.parametrize("place", ["subclass", "later base", "instance", "open_clip's class"])
+def test_every_overridden_method_runs_the_originals_code_with_one_warning(ours, theirs, name, place):
+    drop_in, original = getattr(ours, name), getattr(theirs, name)
+    methods = {key for base in original.__mro__[:-2] for key, value in vars(base).items() if callable(value)}
+    hooks = methods - ({"__init__", "forward"} if place in ("subclass", "instance") else {"__init__"})
+    assert hooks >= {"get_logits", "get_ground_truth"}
+    for hook in hooks:
+        override = {hook: changed(getattr(original, hook))}
+        options = {"chunk_size": 4} if "chunk" in hook else {}
+        users = type("Mine", (original,), override)
+        with pytest.MonkeyPatch.context() as patched:
+            bases = {"subclass": ((drop_in,), override), "later base": ((drop_in, users), {})}
+            loss = type("Mine", *bases.get(place, ((drop_in,), {})))(**options)
+            if place == "instance":
+                setattr(loss, hook, override[hook].__get__(loss))
+            elif place == "open_clip's class":
+                patched.setattr(original, hook, override[hook])
+            assert_runs_the_original(loss, users(**options), name, f"an overridden {hook}")
+
+
+def test_a_subclass_that_extends_forward_stays_fused(ours):
+    class Halved(ours.ClipLoss):
+        def forward(self, *inputs):
+            return super().forward(*inputs) / 2
+
+    with warnings.catch_warnings(action="error"):
+        assert Halved()(torch.eye(4), torch.eye(4), 2.0) == wcl_fast.clip_loss(torch.eye(4), torch.eye(4), 2.0) / 2
+
+
+def test_replaced_labels_count_but_the_originals_own_cache_is_still_fused(ours, theirs):
+    pair = [module.ClipLoss(cache_labels=True) for module in (ours, theirs)]
+    device = torch.empty(0, device=DEVICE).device
+    with warnings.catch_warnings(action="error"):
+        labels = [loss.get_ground_truth(device, 9) for loss in pair]
+        assert outcome(pair[0], some_inputs("ClipLoss"), torch.float32)
+    for each in labels:
+        each[0] = 5
+    assert_runs_the_original(*pair, "ClipLoss", "replaced labels")
+
+
+def test_horovod_is_left_to_the_original(ours, theirs):
+    loss = ours.ClipLoss()
+    loss.use_horovod = True
+    assert_runs_the_original(loss, theirs.ClipLoss(), "ClipLoss", "use_horovod")
+
+
+@EACH
+def test_a_call_of_get_logits_gives_the_originals_with_one_warning(ours, theirs, name):
+    loss, inputs = getattr(ours, name)(), (*torch.randn(2, 4, 8), 2.0, -1.0)
+    with pytest.warns(UserWarning, match="a call of get_logits.*quadratic") as warned:
+        found = [loss.get_logits(*inputs) for _ in range(2)]
+    assert len(warned) == 1
+    assert_near(found[1], getattr(theirs, name)().get_logits(*inputs), 0)
 
 
 def test_patch_reaches_the_factory_and_the_tasks(ours):

@@ -1,16 +1,18 @@
 """open_clip's losses, in memory linear in the batch size, and `patch`, which makes open_clip use them.
 
 Each is a subclass of the original and has its signature. Their attributes `backend`, `precision`, `workspace` and
-`even_batches` are the keywords listed in `wcl_fast`.
+`even_batches` are the keywords listed in `wcl_fast`. A use that cannot be fused runs the original's code.
 """
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from wcl_fast._call.arguments import refuse
-from wcl_fast.integrations._overrides import refuse_overrides
+from wcl_fast._call.dynamo import constant_when_compiled
+from wcl_fast.integrations._overrides import overridden, warn_of_original
 from wcl_fast.losses.towers import clip_loss, siglip_loss
 from wcl_kernels.problem import Scalar
 
@@ -38,32 +40,73 @@ class _DropIn(nn.Module):
     backend, precision, workspace, even_batches = "auto", "auto", None, False
     rank: int
     world_size: int
-    _original: type  # kept here, since `patch` replaces it in open_clip
 
-    def _keywords(self, features: Tensor, *, reads_rank: bool = True) -> Any:
+    def get_logits(self, *arguments: Any, **keywords: Any) -> Any:
+        warn_of_original(self, "open_clip", "a call of get_logits")
+        return super().get_logits(*arguments, **keywords)  # type: ignore[misc]
+
+    def _unfused(self, image: Tensor, text: Tensor, scale: Scalar, bias: Scalar | None) -> str | None:
+        """Why only the original's code can serve this call, if that is so."""
+        if getattr(self, "use_horovod", False):  # open_clip had this option up to version 3
+            return "use_horovod"
+        if any(isinstance(x, Tensor) and x.numel() != 1 for x in (scale, bias)):
+            return "a scale or a bias that is not one number"
+        if image.dim() != 2 or image.shape != text.shape or (self.world_size <= 1 and not image.numel()):
+            return f"features of shapes {tuple(image.shape)} and {tuple(text.shape)}"
+        return overridden(self, type(self), _HOOKS) or _overridden_in_bases(type(self))
+
+    def _reads_rank(self) -> bool:
+        """Whether the original's result depends on its `rank`."""
+        return True
+
+    def _keywords(self, features: Tensor) -> Any:
         """For our functions. Ranks are gathered as torch.distributed has them, so open_clip's settings must agree."""
-        refuse_overrides(self, self._original, _HOOKS, "Keep open_clip's class")
         common = {name: getattr(self, name) for name in ("backend", "precision", "workspace", "even_batches")}
         if self.world_size > 1:
             common["gather_distributed"] = True
             rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-            if self.world_size != size or (reads_rank and self.rank != rank):
+            if self.world_size != size or (self._reads_rank() and self.rank != rank):
                 found = f"{rank} and {size}, got {self.rank} and {self.world_size}"
                 refuse(ValueError(f"rank and world_size must be the process group's, {found}"), features, common)
         return common | {"normalize": False}
 
 
-class ClipLoss(_DropIn, original.ClipLoss):
+class _Softmax(_DropIn):
+    """What the losses that derive from open_clip's `ClipLoss` share."""
+
+    local_loss: bool
+    gather_with_grad: bool
+    labels: dict[torch.device, Tensor]
+
+    def _unfused(self, image: Tensor, text: Tensor, scale: Scalar, bias: Scalar | None) -> str | None:
+        for labels in self.labels.values():  # only a call of get_ground_truth, or the user, fills this cache
+            first = len(labels) * self.rank if self.local_loss and self.world_size > 1 else 0
+            if labels.tolist() != list(range(first, first + len(labels))):
+                return "replaced labels"
+        return super()._unfused(image, text, scale, bias)
+
+    def _reads_rank(self) -> bool:
+        return self.local_loss or not self.gather_with_grad
+
+    def _finished(self, loss: Tensor, bias: Scalar | None) -> Tensor:
+        """The number that the original returns, from the loss of this rank's rows."""
+        if self.world_size > 1 and not self.local_loss:
+            total = loss.detach().clone()
+            dist.all_reduce(total)
+            loss = loss - loss.detach() + total / self.world_size
+        if isinstance(bias, Tensor):
+            # It cancels, but DDP expects a gradient for every parameter. Inductor may fold `0 * bias`, and lose a NaN.
+            loss = loss + bias.where(~bias.isfinite(), 0).sum().to(loss.dtype)
+        return loss
+
+
+class ClipLoss(_Softmax, original.ClipLoss):
     """CLIP's loss on the features as they are. Across ranks, the gradient is that of `gather_with_grad=True`.
 
     >>> from wcl_fast.integrations.open_clip import ClipLoss
     >>> ClipLoss()(torch.eye(4), torch.eye(4), 2.0, output_dict=True)  # log(1 + 3/e²)
     {'contrastive_loss': tensor(0.3408)}
     """
-
-    _original = original.ClipLoss
-    local_loss: bool
-    gather_with_grad: bool
 
     def forward(
         self,
@@ -73,11 +116,11 @@ class ClipLoss(_DropIn, original.ClipLoss):
         logit_bias: Scalar | None = None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
-        keywords = self._keywords(image_features, reads_rank=self.local_loss or not self.gather_with_grad)
-        loss = clip_loss(image_features, text_features, logit_scale, **keywords)
-        if isinstance(logit_bias, Tensor):
-            # It cancels, but DDP expects a gradient for every parameter. Inductor may fold `0 * bias`, and lose a NaN.
-            loss = loss + logit_bias.where(~logit_bias.isfinite(), 0).sum().to(loss.dtype)
+        if unfused := self._unfused(image_features, text_features, logit_scale, logit_bias):
+            warn_of_original(self, "open_clip", unfused)
+            return super().forward(image_features, text_features, logit_scale, logit_bias, output_dict)
+        image, scale = _with_positive_scale(image_features, logit_scale)
+        loss = self._finished(clip_loss(image, text_features, scale, **self._keywords(image)), logit_bias)
         return {"contrastive_loss": loss} if output_dict else loss
 
 
@@ -89,8 +132,6 @@ class SigLipLoss(_DropIn, original.SigLipLoss):
     tensor(0.6933)
     """
 
-    _original = original.SigLipLoss
-
     def forward(
         self,
         image_features: Tensor,
@@ -99,6 +140,36 @@ class SigLipLoss(_DropIn, original.SigLipLoss):
         logit_bias: Scalar | None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
-        bias = 0.0 if logit_bias is None else logit_bias
-        loss = siglip_loss(image_features, text_features, logit_scale, bias, **self._keywords(image_features))
+        if unfused := self._unfused(image_features, text_features, logit_scale, logit_bias):
+            warn_of_original(self, "open_clip", unfused)
+            return super().forward(image_features, text_features, logit_scale, logit_bias, output_dict)
+        image, scale = _with_positive_scale(image_features, logit_scale)
+        bias = 0.0 if logit_bias is None else _widened(logit_bias)
+        loss = siglip_loss(image, text_features, scale, bias, **self._keywords(image))
         return {"contrastive_loss": loss} if output_dict else loss
+
+
+@constant_when_compiled
+def _overridden_in_bases(kind: type) -> str | None:
+    """Every base counts: our methods hide those of later bases, and a user may have assigned to open_clip's class."""
+    bases = kind.__mro__[: kind.__mro__.index(nn.Module)]
+    for place, base in enumerate(bases):
+        for hook in (*_HOOKS, "forward") if place > bases.index(_DropIn) else _HOOKS:
+            home = getattr(vars(base).get(hook), "__globals__", {}).get("__name__")
+            if hook in vars(base) and home not in (__name__, original.__name__):
+                return f"an overridden {hook}"
+    return None
+
+
+def _widened(number: Scalar) -> Scalar:
+    if not isinstance(number, Tensor):
+        return number
+    return number.reshape(()).to(torch.promote_types(number.dtype, torch.float32))
+
+
+def _with_positive_scale(features: Tensor, scale: Scalar) -> tuple[Tensor, Scalar]:
+    """Our losses need a scale above 0, so the features take any other. To ask a tensor would wait for its GPU."""
+    scale = _widened(scale)
+    if isinstance(scale, Tensor):
+        return features * scale.where(scale <= 0, 1), scale.masked_fill(scale <= 0, 1)
+    return (features * scale, 1.0) if scale <= 0 else (features, scale)
