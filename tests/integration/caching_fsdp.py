@@ -10,9 +10,12 @@ from torch import nn
 import wcl_fast
 from tests.integration.caching_models import (
     Checkpointed,
+    Routed,
     TwoTowers,
+    Unordered,
     encoder,
     gradients,
+    hidden_noise,
     make_views,
     plain_nt_xent,
     relative_error,
@@ -23,12 +26,12 @@ from wcl_fast import cached_loss
 from wcl_fast.caching import MicroBatch
 
 
-def shard(*modules):
+def shard(*modules, **options):
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     for module in modules:
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
 
 
 def assert_same_sharded_gradients(model, plain):
@@ -36,9 +39,12 @@ def assert_same_sharded_gradients(model, plain):
     torch.testing.assert_close(found, gradients(plain))
 
 
-def fsdp(split):
+def fsdp(split, offload=False):
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
+
     views, (model, plain) = make_views(), with_twin(TwoTowers(scale_shape=(1,)))
-    shard(model.image[0], model.text, model)
+    policy = CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy()
+    shard(model.image[0], model.text, model, offload_policy=policy)
     for _ in range(STEPS):
         (cached_loss(gathered_clip_loss, [(model, own(views, split))], micro_batch=4) / 3).backward()
         (wcl_fast.clip_loss(*plain(*views)) / 3).backward()
@@ -66,11 +72,8 @@ def fsdp_beside_an_ordinary_forward_pass():
 
 
 def the_older_fsdp():
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
     views, (model, plain) = make_views(), with_twin(encoder())
-    model = wrap(nn.Sequential(wrap(model[0]), *model[1:]))
+    model = older_fsdp(nn.Sequential(older_fsdp(model[0]), *model[1:]))
     for _ in range(2):
         gathered_loss(model, own(views)).backward()
         whole_batch(plain, views)
@@ -79,7 +82,7 @@ def the_older_fsdp():
     with torch.no_grad():
         torch.testing.assert_close(model(views[0]), plain(views[0]))
     with pytest.raises(RuntimeError, match="part of a larger FSDP module"):
-        wrap(LossInForward(wrap(encoder())))(views)
+        older_fsdp(LossInForward(older_fsdp(encoder())))(views)
 
 
 def called_inside_fsdp(units):
@@ -123,7 +126,74 @@ def half_precision_sums(version):
     assert relative_error(found, [torch.full(gradient.shape, 600) for gradient in found]) < 2**-7
 
 
+def older_fsdp(module, **options):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    return FullyShardedDataParallel(module, device_id=torch.device("cpu"), **options)
+
+
+def newer_fsdp(module):
+    shard(module)
+    return module
+
+
+def the_older_fsdp_with_cpu_offload():
+    from torch.distributed.fsdp import CPUOffload
+
+    with pytest.raises(RuntimeError, match=r"FullyShardedDataParallel with CPU offload.*fully_shard"):
+        gathered_loss(older_fsdp(encoder(), cpu_offload=CPUOffload(offload_params=True)), own(make_views()))
+
+
+def the_older_fsdp_with_a_scale():
+    views, (model, plain) = make_views(), with_twin(TwoTowers(scale_shape=(1,)))
+    model = older_fsdp(model)
+    for _ in range(2):
+        cached_loss(gathered_clip_loss, [(model, own(views))], micro_batch=4).backward()
+        wcl_fast.clip_loss(*plain(*views)).backward()
+        for each in (model, plain):
+            torch.optim.SGD(each.parameters(), 0.5).step()
+    with torch.no_grad():
+        torch.testing.assert_close(model(*views), plain(*views))
+
+
+def a_statistic_that_rounds_to_one_value(wrap):
+    model, batch = wrap(Routed().bfloat16()), make_views()[0].bfloat16()
+    with pytest.raises(RuntimeError, match="its gradient differs from one micro-batch to another"):
+        cached_loss(lambda z, balance: balance, [(model, batch)], micro_batch=4).backward()
+
+
+def rounding_on_one_rank(wrap):
+    """Both ranks make the runs that show it, and these leave the gradients and FSDP's weights as they were."""
+    batch, (model, plain) = make_views()[0].float(), with_twin(encoder(Unordered(), Unordered()).float())
+    if dist.get_rank():
+        model[1].shuffled = model[2].shuffled = lambda: range(16)
+    model, before = wrap(model), plain(batch).detach()
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = cached_loss(torch.sum, [(model, batch)], micro_batch=4)
+        loss.backward()
+        plain(batch).sum().backward()
+        for each in (model, plain):
+            torch.optim.SGD(each.parameters(), 0.005).step()
+    with torch.no_grad():
+        assert relative_error([model(batch) - before], [plain(batch) - before]) < 0.02
+
+
+def slight_noise(wrap):
+    model = wrap(encoder(hidden_noise(2**-8)).float())
+    with pytest.raises(RuntimeError, match="even in float32"), torch.autocast("cpu", torch.bfloat16):
+        cached_loss(torch.sum, [(model, make_views()[0].float())], micro_batch=4).backward()
+
+
 SCENARIOS = {
+    **{
+        f"{name}, {scenario.__name__.replace('_', ' ')}": partial(scenario, wrap)
+        for name, wrap in {"FSDP": newer_fsdp, "FullyShardedDataParallel": older_fsdp}.items()
+        for scenario in (a_statistic_that_rounds_to_one_value, rounding_on_one_rank, slight_noise)
+    },
+    "FSDP, CPU offload": partial(fsdp, 9, offload=True),
+    "FullyShardedDataParallel, CPU offload": the_older_fsdp_with_cpu_offload,
+    "FullyShardedDataParallel, a scale": the_older_fsdp_with_a_scale,
     "FSDP, bfloat16": partial(half_precision_sums, "fully_shard"),
     "FullyShardedDataParallel, bfloat16": partial(half_precision_sums, "flat"),
     "FullyShardedDataParallel, bfloat16, original parameters": partial(half_precision_sums, "original"),

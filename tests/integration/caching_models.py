@@ -1,6 +1,8 @@
 """Small float64 encoders for the gradient-caching tests, and the uncached steps that they are compared with."""
 
 import copy
+import random
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -105,6 +107,32 @@ class TwoTowers(nn.Module):
 class ScaleOutside(TwoTowers):
     def forward(self, image, text):
         return super().forward(image, text)[:2]
+
+
+class Routed(nn.Module):
+    """Also returns a mixture of experts' balancing loss, which is close to 1 for any batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.router = encoder(), nn.Linear(6, 2)
+        nn.init.normal_(self.router.weight, std=1e-4)
+
+    def forward(self, x):
+        return self.net(x), 2 * self.router(x).softmax(1).mean(0).square().sum()
+
+
+class Unordered(nn.Linear):
+    """Adds its products in another order in each call, as a kernel with atomics does."""
+
+    def __init__(self, obeys_pytorch=False):
+        super().__init__(16, 16)
+        self.shuffled = partial(random.Random(0).sample, range(16), 16)  # out of the replay's reach
+        self.obeys_pytorch = obeys_pytorch
+
+    def forward(self, x):
+        is_fixed = self.obeys_pytorch and torch.are_deterministic_algorithms_enabled()
+        first, second = torch.tensor(range(16) if is_fixed else self.shuffled()).chunk(2)
+        return x[:, first] @ self.weight[:, first].T + x[:, second] @ self.weight[:, second].T + self.bias
 
 
 class Checkpointed(nn.Module):

@@ -1,6 +1,6 @@
 """The two ranks of `test_caching_distributed`. Each runs every scenario against the uncached step."""
 
-import importlib
+import importlib.util
 import os
 import sys
 from functools import cache, partial
@@ -20,6 +20,7 @@ from tests.integration.caching_models import (
     Apply,
     Checkpointed,
     ScaleOutside,
+    TwoTowers,
     WeightInAList,
     assert_same_gradients,
     cached_nt_xent,
@@ -71,6 +72,20 @@ def a_scale_that_only_the_loss_uses(options):
         wcl_fast.clip_loss(*model(*views), model.log_scale.exp()).backward()
 
     assert_steps_match(ScaleOutside(), step, plain_step, **options)
+
+
+def a_scale_that_takes_further_runs_on_one_rank():
+    """Only the rank with several micro-batches compares its gradients, so that must not broadcast the buffers."""
+    model = TwoTowers()
+    model.register_buffer("unused", torch.ones(1))
+
+    def step(parallel, views):
+        cached_backward(gathered_clip_loss, [(parallel, own(views))], micro_batch=4)
+
+    def plain_step(model, views):
+        wcl_fast.clip_loss(*model(*views)).backward()
+
+    assert_steps_match(model, step, plain_step, find_unused_parameters=True)
 
 
 def only_the_scale_is_trained():
@@ -297,6 +312,7 @@ SCENARIOS = {
     "DDP, a rank with no rows": partial(reduces_once, 11),
     "DDP, compiled": partial(reduces_once, 9, partial(torch.compile, backend="eager")),
     "DDP, inside another module": partial(reduces_once, 9, nn.Sequential),
+    "DDP, a returned scale": a_scale_that_takes_further_runs_on_one_rank,
     "DDP, only the scale is trained": only_the_scale_is_trained,
     "DDP, an unused layer": partial(routes, DDP_OPTIONS["find_unused_parameters"], frozen=False, spare=True),
     "DDP, beside an ordinary forward pass": beside_an_ordinary_forward_pass,
@@ -313,6 +329,8 @@ SCENARIOS = {
     "inside DDP, a closure in cached_backward": partial(a_closure_inside_the_wrapper, cached_backward),
     **caching_fsdp.SCENARIOS,
     "synchronised batch norm": synchronised_batch_norm,
+}
+WITH_TRAINERS = {
     "Lightning, accumulation": partial(under_lightning, "cached_loss", {}, accumulate=2),
     "Fabric": under_fabric,
 }
@@ -324,14 +342,19 @@ for label, options in DDP_OPTIONS.items():
         f"DDP ({label}), no_sync": partial(accumulation, options),
         f"DDP ({label}), several terms and backwards": partial(several_terms_and_backwards, options),
         f"inside DDP ({label})": partial(called_inside_the_wrapper, options),
+    }
+    WITH_TRAINERS |= {
         f"Lightning ({label}), automatic": partial(under_lightning, "cached_loss", options),
         f"Lightning ({label}), manual_backward": partial(under_lightning, "cached_loss", options, automatic=False),
         f"Lightning ({label}), cached_backward": partial(under_lightning, "cached_backward", options, automatic=False),
     }
-SCENARIOS["Accelerate"] = under_accelerate  # last, since its state is global
+WITH_TRAINERS["Accelerate"] = under_accelerate  # last, since its state is global
+SCENARIOS |= WITH_TRAINERS
+TRAINERS = ("accelerate", "lightning")
+HAS_TRAINERS = all(map(importlib.util.find_spec, TRAINERS))
 
 
 if __name__ == "__main__":
-    for slow_import in ("accelerate", "lightning", "torch._dynamo", "torch.distributed.fsdp"):
+    for slow_import in (*(TRAINERS if HAS_TRAINERS else ()), "torch._dynamo", "torch.distributed.fsdp"):
         importlib.import_module(slow_import)
-    run_ranks(SCENARIOS, sys.argv[1])
+    run_ranks({name: run for name, run in SCENARIOS.items() if HAS_TRAINERS or name not in WITH_TRAINERS}, sys.argv[1])

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import wcl_fast
 from tests.integration.caching_models import (
     PRECISIONS,
     Apply,
+    Routed,
     TwoTowers,
     assert_same_gradients,
     cached_nt_xent,
@@ -147,35 +149,46 @@ def test_one_number_that_depends_on_the_inputs_is_refused_if_the_loss_uses_it(vi
     assert_same_gradients(cached, plain)
 
 
-class Routed(nn.Module):
-    """Also returns a mixture of experts' balancing loss, which is close to 1 for any batch."""
-
-    def __init__(self):
-        super().__init__()
-        self.net, self.router = encoder(), nn.Linear(6, 2)
-        nn.init.normal_(self.router.weight, std=1e-4)
-
-    def forward(self, x):
-        return self.net(x), 2 * self.router(x).softmax(1).mean(0).square().sum()
+class Custom(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_statistic_of_the_batch_is_refused_even_if_it_rounds_to_one_value(precision, views):
+class ThroughCustom(nn.Sequential):
+    def forward(self, *inputs):
+        return [Custom.apply(output) for output in self[0](*inputs)]
+
+
+class Reentrant(nn.Sequential):
+    def forward(self, *inputs):
+        return checkpoint(self[0], *(x.requires_grad_() for x in inputs), use_reentrant=True)
+
+
+OPAQUE_GRAPHS = {
+    "compiled": lambda model: torch.compile(model, backend="aot_eager", dynamic=False),
+    "a custom function": ThroughCustom,
+    "a reentrant checkpoint": Reentrant,
+}
+
+
+@pytest.mark.parametrize(
+    ("precision", "graph"), [(each, None) for each in PRECISIONS] + [("bfloat16 weights", x) for x in OPAQUE_GRAPHS]
+)
+def test_a_statistic_of_the_batch_is_refused_even_if_it_rounds_to_one_value(precision, graph):
     setting = PRECISIONS[precision]
-    model = Routed().to(setting.weights)
+    model, batch = Routed().to(setting.weights), make_views(12)[0].to(setting.weights)
+    passes = [(OPAQUE_GRAPHS[graph](model) if graph else model, batch)]
     with pytest.raises(RuntimeError, match=r"output\[1\] .* one number .* a value for each row"), setting.autocast():
-        cached_backward(lambda z, balance: balance, [(model, views[0].to(setting.weights))], micro_batch=4)
+        cached_backward(lambda z, balance: balance, passes, micro_batch=4)
     assert model.router.weight.grad is None
 
 
-def test_a_half_precision_number_whose_gradient_cannot_be_compared_draws_a_warning(views):
-    class Custom(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: gradient)
-
-    statistic = Apply(lambda z: (z, (1 + 1e-4 * Custom.apply(z).mean()).bfloat16()))
-    with pytest.warns(UserWarning, match=r"output\[1\] .* cannot tell here whether it depends on the batch"):
-        cached_backward(lambda z, number: number, [(nn.Sequential(encoder(), statistic), views[0])], micro_batch=4)
+@pytest.mark.parametrize("graph", OPAQUE_GRAPHS)
+def test_a_scale_is_trained_whatever_graph_it_comes_from(graph):
+    (cached, plain), views = with_twin(TwoTowers()), make_views(12)
+    cached_backward(wcl_fast.clip_loss, [(OPAQUE_GRAPHS[graph](cached), views)], micro_batch=4)
+    wcl_fast.clip_loss(*plain(*views)).backward()
+    assert_same_gradients(cached, plain)
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
@@ -330,6 +343,21 @@ def test_bad_arguments_are_named(call):
     for message, passes in BAD_PASSES.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call(torch.abs, passes, micro_batch=4)
+
+
+def test_what_deepspeed_cannot_serve_is_refused_by_name(views):
+    """By the marks that it leaves on a parameter under stage 3, and on its engine."""
+    engine, plain = with_twin(encoder())
+    engine._running_engine_backward = False
+    with pytest.raises(RuntimeError, match=r"DeepSpeed .* engine\.backward\(cached_loss"):
+        cached_nt_xent(engine, views).backward()
+    loss = cached_nt_xent(engine, views)
+    engine._running_engine_backward = True
+    (loss + plain_nt_xent(plain, views)).backward()
+    assert_same_gradients(engine, plain)
+    engine[0].weight.ds_id = 0
+    with pytest.raises(RuntimeError, match="DeepSpeed's ZeRO stage 3"):
+        cached_nt_xent(engine, views)
 
 
 def test_cached_backward_under_no_grad_points_to_cached_loss():

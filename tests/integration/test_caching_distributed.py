@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.caching_ranks import SCENARIOS
+from tests.integration.caching_ranks import HAS_TRAINERS, SCENARIOS, WITH_TRAINERS
 from tests.support.two_ranks import failures_of
 
 pytestmark = pytest.mark.xdist_group("caching ranks")
@@ -15,4 +15,6 @@ def failures(tmp_path_factory):
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_on_two_ranks(failures, scenario):
+    if scenario in WITH_TRAINERS and not HAS_TRAINERS:
+        pytest.skip("it needs Lightning and Accelerate")
     assert not failures[scenario], failures[scenario]

@@ -1,7 +1,6 @@
 """In every precision, the cached gradient is about as near to float64's as the uncached one, or it is refused."""
 
 import random
-import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 import wcl_fast
-from tests.integration.caching_models import PRECISIONS, Apply, WeightInAList, hidden_noise, relative_error
+from tests.integration.caching_models import PRECISIONS, Apply, Unordered, WeightInAList, hidden_noise, relative_error
 
 WIDTH = 16
 
@@ -25,18 +24,6 @@ class Residual(nn.Module):
 
     def forward(self, x):
         return x + (checkpoint(self.branch, x, use_reentrant=False) if self.checkpointed else self.branch(x))
-
-
-class Unordered(nn.Linear):
-    """Adds its products in another order in each call, as a kernel with atomics does."""
-
-    def __init__(self):
-        super().__init__(WIDTH, WIDTH)
-        self.shuffled = partial(random.Random(0).sample, range(WIDTH), WIDTH)  # out of the replay's reach
-
-    def forward(self, x):
-        first, second = torch.tensor(self.shuffled()).chunk(2)
-        return x[:, first] @ self.weight[:, first].T + x[:, second] @ self.weight[:, second].T + self.bias
 
 
 class Dropout(nn.Module):
@@ -137,10 +124,7 @@ class Case:
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_sound_encoder_is_served(precision):
     for seed in range(12):
-        case = Case(seed, precision)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore" if Unordered in case.layers else "error", "the replay")
-            case.assert_near_enough()
+        Case(seed, precision).assert_near_enough()
 
 
 @pytest.mark.parametrize("fault", CAUSES)
@@ -155,13 +139,12 @@ def test_a_faulty_encoder_is_served_as_well_or_refused_with_its_cause(precision,
     assert refusals and all(CAUSES[fault] in message for message in refusals), refusals
 
 
-@pytest.mark.filterwarnings("error:the replay")
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_noise_as_slight_as_rounding_is_never_silent(precision):
+def test_noise_as_slight_as_rounding_is_an_error(precision):
     for seed, size in enumerate([0.003, 0.01, 0.03]):
         case = Case(seed, precision, "noise")
         case.noise = size
-        with pytest.raises((RuntimeError, UserWarning), match="An encoder must give the same result twice"):
+        with pytest.raises(RuntimeError, match="An encoder must give the same result twice"):
             case.gradient(cached=True)
 
 

@@ -12,6 +12,7 @@ import wcl_fast
 from tests.integration.caching_models import (
     PRECISIONS,
     Apply,
+    Unordered,
     assert_same_gradients,
     cached_nt_xent,
     encoder,
@@ -19,6 +20,7 @@ from tests.integration.caching_models import (
     hidden_noise,
     make_views,
     plain_nt_xent,
+    relative_error,
     with_twin,
 )
 
@@ -169,16 +171,79 @@ def test_an_error_and_the_earlier_gradients_untouched(kind, views):
     assert all((gradient == 1).all() for gradient in gradients(model).values())
 
 
-def test_half_precision_allows_rounding_but_not_another_mask(views):
-    views = [view.float() for view in views]
-    rounding, masking = encoder(hidden_noise(2**-8)).float(), encoder(hidden_noise(0.3)).float()
+def in_bfloat16(model, views):
     with torch.autocast("cpu", torch.bfloat16):
-        losses = cached_nt_xent(rounding, views), cached_nt_xent(masking, views)
-    with pytest.warns(UserWarning, match=r"replay of output of passes\[\d\] .* differs slightly"):
-        losses[0].backward()
-    assert rounding[0].weight.grad.any()
-    with pytest.raises(RuntimeError, match="did not reproduce"):
-        losses[1].backward()
+        return cached_nt_xent(model.float(), [view.float() for view in views])
+
+
+@pytest.mark.parametrize("only_rows", [None, 3], ids=["everywhere", "in the last micro-batch"])
+def test_noise_is_an_error_also_beside_rounding_of_its_size(only_rows, views):
+    model = encoder(Unordered(), hidden_noise(2**-7, only_rows))
+    with pytest.raises(RuntimeError, match=r"did not reproduce .* even in float32"):
+        in_bfloat16(model, views).backward()
+    assert model[0].weight.grad is None
+
+
+class OwnAutocast(nn.Sequential):
+    """As a model that Accelerate has prepared."""
+
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x).float()
+
+
+@pytest.mark.parametrize(("obeys_pytorch", "further_runs"), [(True, 2), (False, 4)])
+@pytest.mark.parametrize("precision", ["bfloat16 autocast", "float16 weights", "its own autocast"])
+def test_kernels_that_add_in_a_varying_order_train(precision, obeys_pytorch, further_runs, views):
+    torch.use_deterministic_algorithms(False)
+    setting, calls = PRECISIONS.get(precision, PRECISIONS["float32"]), []
+    model, exact = with_twin(encoder(Unordered(obeys_pytorch), nn.BatchNorm1d(16), Unordered(obeys_pytorch)))
+    wrapped = (OwnAutocast if precision == "its own autocast" else nn.Sequential)(model).to(setting.weights)
+    wrapped.register_forward_hook(lambda *_: calls.append(1))
+    with setting.autocast():
+        loss = wcl_fast.cached_loss(torch.sum, [(wrapped, views[0].to(setting.weights))], micro_batch=6)
+    loss.backward()
+    sum(exact(part).sum() for part in views[0].split(6)).backward()
+    assert relative_error(gradients(model).values(), gradients(exact).values()) < 0.03
+    assert len(calls) == 4 + further_runs
+    assert model[2].num_batches_tracked == 2 and model[2].running_mean.dtype == setting.weights
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_varying_order_is_refused_if_nothing_can_show_it(views):
+    only_bfloat16 = Apply(lambda x: x.bfloat16() @ torch.eye(16))
+    with pytest.raises(RuntimeError, match="cannot be computed in float32"):
+        in_bfloat16(encoder(Unordered(), Unordered(), only_bfloat16), views).backward()
+
+
+def test_a_compiler_may_change_kernels_between_the_runs(views):
+    """The uneven last micro-batch makes it compile for any size, and the replay then takes that graph for all."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        last_bit = 1 + 2**-7 * (len(graphs) - 1)
+        return lambda *arguments: [last_bit * output for output in graph(*arguments)]
+
+    torch._dynamo.reset()
+    model, exact = with_twin(encoder())
+    in_bfloat16(torch.compile(model, backend=backend), views).backward()
+    plain_nt_xent(exact, views).backward()
+    assert relative_error(gradients(model).values(), gradients(exact).values()) < 0.05
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("changed", ["a weight's data", "the inputs", "an attribute"])
+def test_a_change_before_backward_does_not_pass_for_rounding(changed, views):
+    model, views = encoder(Apply(lambda x: x * model.gain)), [view.float() for view in views]
+    model.gain = 1.0
+    loss = in_bfloat16(model, views)
+    if changed == "an attribute":
+        model.gain = 1.004
+    else:
+        (views[1] if changed == "the inputs" else model[0].weight.data).mul_(1.002)
+    with pytest.raises(RuntimeError, match="have changed since the call"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

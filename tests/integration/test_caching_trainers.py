@@ -18,9 +18,18 @@ pytestmark = pytest.mark.xdist_group("caching trainers")  # so that one worker p
 
 @pytest.fixture
 def lightning():
+    pytest.importorskip("lightning")
     from tests.integration import caching_lightning
 
     return caching_lightning
+
+
+@pytest.fixture
+def transformers():
+    pytest.importorskip("transformers")
+    from tests.integration import caching_transformers
+
+    return caching_transformers
 
 
 @pytest.mark.parametrize(
@@ -55,6 +64,7 @@ def test_cached_backward_is_refused_where_lightning_would_clear_its_gradients(li
 @pytest.fixture
 def accumulate():
     """Trains for two steps of four batches each, with `backward(accelerator, model, views)`."""
+    pytest.importorskip("accelerate")
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState, GradientState
 
@@ -88,17 +98,14 @@ def test_accelerate_with_accumulation(accumulate):
     assert not torch.allclose(accumulate(lambda *_: None)["0.weight"], expected["0.weight"])
 
 
-def test_cached_backward_under_accumulation_must_divide_the_loss(accumulate):
-    for objective in (wcl_fast.nt_xent_loss, lambda *z: wcl_fast.nt_xent_loss(*z) / 2):
+def test_cached_backward_is_refused_under_accumulation(accumulate):
+    """A division in the loss function may be the mean of four terms."""
+    for objective in (wcl_fast.nt_xent_loss, lambda *z: wcl_fast.nt_xent_loss(*z) / 4):
         with pytest.raises(RuntimeError, match=r"4 times too long.*accelerator\.backward\(cached_loss"):
             accumulate(past_accelerate(objective))
-    expected = accumulate(through_accelerate(plain_nt_xent))
-    for objective in (lambda *z: wcl_fast.nt_xent_loss(*z) / 4, lambda *z: 0.25 * wcl_fast.nt_xent_loss(*z)):
-        with pytest.warns(UserWarning, match="Accelerate accumulates over 4 steps"):
-            torch.testing.assert_close(accumulate(past_accelerate(objective)), expected)
 
 
-def test_a_transformers_encoder_fed_by_its_tokenizer():
+def test_a_transformers_encoder_fed_by_its_tokenizer(transformers):
     from transformers import AutoModel, AutoTokenizer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -129,17 +136,17 @@ def test_a_transformers_encoder_fed_by_its_tokenizer():
     assert_same_gradients(cached, plain)  # the unused pooler's stay None
 
 
-TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+@pytest.mark.parametrize(
+    ("task", "dtype"), [("ViT", torch.float16), ("BERT", torch.bfloat16), ("CLIP", torch.bfloat16)]
+)
+def test_no_false_alarm_under_autocast(transformers, task, dtype):
+    transformers.train(task, dtype, steps=4)
 
 
 @pytest.mark.parametrize("rows", [10, 12], ids=["uneven", "even"])
-def test_transformers_clip_trains_on_its_embeddings_but_not_on_its_logits(rows):
-    from transformers import CLIPConfig, CLIPModel
-
+def test_transformers_clip_trains_on_its_embeddings_but_not_on_its_logits(transformers, rows):
     torch.manual_seed(0)
-    text = TOWER | {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": 2}
-    config = CLIPConfig(text_config=text, vision_config=TOWER | {"image_size": 8, "patch_size": 4}, projection_dim=8)
-    cached, plain = with_twin(CLIPModel(config).double())
+    cached, plain = with_twin(transformers.ClipWithScale().clip.double())
     batch = {"input_ids": torch.randint(3, 50, (rows, 5)), "pixel_values": torch.randn(rows, 3, 8, 8).double()}
 
     def objective(out):
@@ -152,11 +159,11 @@ def test_transformers_clip_trains_on_its_embeddings_but_not_on_its_logits(rows):
         wcl_fast.cached_loss(lambda out: out.logits_per_image.diagonal().mean(), [(cached, batch)], micro_batch=4)
 
 
-def test_a_transformers_decoder_may_return_its_cache():
+def test_a_transformers_decoder_may_return_its_cache(transformers):
     from transformers import LlamaConfig, LlamaModel
 
     torch.manual_seed(0)
-    (cached, plain), tokens = with_twin(LlamaModel(LlamaConfig(vocab_size=50, **TOWER))), torch.randint(50, (10, 5))
+    (cached, plain), tokens = with_twin(LlamaModel(LlamaConfig(**transformers.TEXT))), torch.randint(50, (10, 5))
 
     def objective(out):
         assert out.past_key_values is not None

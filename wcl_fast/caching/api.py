@@ -21,7 +21,8 @@ def cached_loss(
 
     The result is a loss like any other: scale it, add to it, or hand it to a trainer. Its backward runs each
     micro-batch again, from the same random state, buffers and autocast, which costs one more forward pass. If that
-    does not give the same embeddings, it raises a RuntimeError. Under `torch.no_grad()` the call only evaluates.
+    gives other embeddings, it raises a RuntimeError unless rounding is shown to be the cause. Under `torch.no_grad()`
+    the call only evaluates.
 
     Batch norm normalises within a micro-batch, and its running statistics count each micro-batch once.
     DistributedDataParallel reduces once, whether it wraps an encoder or the module that makes this call.
@@ -32,7 +33,7 @@ def cached_loss(
         passes: Pairs of an encoder and its inputs. An encoder is a module or a method of one. Its inputs are a
             tensor, a tuple of positional arguments, a mapping of keyword arguments, or a list of `MicroBatch`.
             Tensors of B rows and lists of B entries are split, and other values go to every micro-batch. Each
-            tensor that it returns has B rows, or is one number that ignores the inputs, like CLIP's logit scale.
+            output that `loss_fn` uses has B rows, or is one number that ignores the inputs, like CLIP's logit scale.
         micro_batch: The most rows in one forward pass. A batch is split into nearly equal parts.
 
     Example:
@@ -72,8 +73,8 @@ def cached_backward(
         )
     trainers.refuse_automatic_optimisation()
     step = Step(_plan(passes, micro_batch), owns_backward=True)
+    trainers.refuse_undivided_accumulation(step.modules)
     loss = step.loss(loss_fn)
-    trainers.refuse_undivided_accumulation(loss, step.modules)
     with Autocast(step.devices | {loss.device}).suspended():
         loss.backward()
     for replicas in step.replicas:

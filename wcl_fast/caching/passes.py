@@ -11,6 +11,7 @@ from wcl_fast.caching import inputs, outputs, sharding
 from wcl_fast.caching.inputs import Inputs, MicroBatch
 from wcl_fast.caching.lazy import LazyLayers
 from wcl_fast.caching.outputs import Layout, Run
+from wcl_fast.caching.rounding import Checksums
 from wcl_fast.caching.state import Autocast, State
 
 Encoder = Callable[..., Any]
@@ -68,6 +69,10 @@ class Pass:
             self.layout = Layout(self.name, runs, [micro_batch.rows for micro_batch in self.micro_batches])
             return self.layout.join(runs)
 
+    def record_checksums(self) -> None:
+        is_trained = any(any(output.had_graphs) for output in self.layout.outputs)
+        self.checksums = Checksums(self.modules, self.input_tensors()) if is_trained else Checksums([], [])
+
     def input_tensors(self) -> list[Tensor]:
         return [tensor for micro_batch in self.micro_batches for tensor in inputs.tensors(micro_batch.inputs)]
 
@@ -76,6 +81,7 @@ def _devices(module: nn.Module, batch: Any) -> set[torch.device]:
     parts = [each.inputs for each in batch] if inputs.is_split(batch) else [batch]
     tensors = [tensor for part in parts for tensor in inputs.tensors(part)]
     devices = {tensor.device for tensor in (*tensors, *module.parameters(), *module.buffers())}
+    devices |= sharding.compute_devices(list(module.modules()))
     for each in module.modules():
         if isinstance(each, nn.DataParallel):
             devices |= {torch.device(each.src_device_obj.type, index) for index in each.device_ids}

@@ -4,25 +4,19 @@ The first micro-batch's stands for all. That is right only if the number and its
 number comes from the same calls on the same parameters each time, so no tolerance here grows with lower precision.
 """
 
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.nn.utils import get_total_norm
 
 from wcl_fast.caching import graphs
 
 # Two compiled kernels may round one formula differently. Both are far below one step of half precision.
 VALUE_TOLERANCE = 1e-6
 GRADIENT_TOLERANCE = 1e-5
-
-_UNCHECKED = (
-    "is one number in half precision, so gradient caching cannot tell here whether it depends on the batch. "
-    "If it does, its gradient is wrong. Compute it in float32, or return a value for each row and reduce in loss_fn"
-)
-
 
 _REMEDY = "Return a value for each row, and reduce them in loss_fn"
 
@@ -40,48 +34,73 @@ def misfit(parts: Sequence[Tensor]) -> str | None:
 
 
 class GradientComparison:
-    """Compares a number's gradient in two micro-batches.
+    """Compares the gradients that a pass's numbers give in its first two micro-batches.
 
     A statistic of the batch, such as a mixture of experts' balance, can round to one value in all of them.
+    `gradients` holds the loss's gradient of each number, by its path.
     """
 
-    def __init__(self, name: str, stand_ins: Collection[Tensor], allowed: bool) -> None:
-        self.name, self.stand_ins, self.allowed = name, stand_ins, allowed and bool(stand_ins)
-        self.gradients: list[dict[Tensor, Tensor]] = []
+    def __init__(self, name: str, gradients: Mapping[str, Tensor], stand_ins: Collection[Tensor]) -> None:
+        self.name, self.gradients, self.stand_ins = name, gradients, stand_ins
+        self.digests: dict[int, dict[Tensor, Tensor]] = {}  # by micro-batch, and then by the tensor that is trained
 
-    def add(self, number: Tensor) -> None:
-        if len(self.gradients) == 2:
+    def missing(self) -> list[int]:
+        return [number for number in (0, 1) if self.gradients and number not in self.digests]
+
+    def add_if_graph_survives(self, number: int, run: Mapping[str, Tensor]) -> None:
+        """The cheap way, which leaves the graph to the replay. A compiled or a custom backward need not run twice."""
+        if number not in self.missing():
             return
-        graph = graphs.nodes([number])
-        # A compiled or a custom backward need not survive being run twice.
-        if not self.allowed or any(isinstance(node, BackwardCFunction) for node in graph):
-            if number.element_size() == 2 and any(leaf.numel() > 1 for leaf in graphs.leaves(graph)):
-                warnings.warn(f"{self.name} {_UNCHECKED}", stacklevel=2)
+        roots, shares = self._roots(run)
+        graph = graphs.nodes(roots)
+        sources = [*graphs.leaves(graph), *(root for root in roots if root.is_leaf)]
+        if any(isinstance(node, BackwardCFunction) for node in graph) or any(x not in self.stand_ins for x in sources):
             return
-        sources = [leaf for leaf in graphs.leaves(graph) if leaf in self.stand_ins]
-        found: Sequence[Tensor] = ()
-        if sources:
-            found = torch.autograd.grad(
-                number, sources, torch.ones_like(number), retain_graph=True, materialize_grads=True
-            )
-        self.gradients.append(dict(zip(sources, found, strict=True)))
+        found = torch.autograd.grad(roots, sources, shares, retain_graph=True, materialize_grads=True) if roots else ()
+        self.digests[number] = dict(zip(sources, map(_digest, found), strict=True))
+
+    def add_by_backward(self, number: int, run: Mapping[str, Tensor], sharded: Iterable[Tensor]) -> None:
+        """The general way, which takes a run of its own. It adds only zeros to any `grad`."""
+        roots, shares = self._roots(run)
+        digests = self.digests[number] = {}
+
+        def intercept(source: Tensor, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None:
+                return None
+            digests[source] = digests.get(source, 0) + _digest(gradient)
+            return torch.zeros_like(gradient)
+
+        # The graph does not show what lies inside a reentrant checkpoint.
+        sources = {*graphs.leaves(graphs.nodes(roots)), *(x for x in roots if x.is_leaf), *self.stand_ins, *sharded}
+        with ExitStack() as stack:
+            for source in sources:
+                if source.requires_grad:
+                    stack.enter_context(source.register_hook(partial(intercept, source)))
+            torch.autograd.backward(roots, shares)
+
+    def _roots(self, run: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        paths = [path for path in self.gradients if run[path].requires_grad]
+        return [run[path] for path in paths], [self.gradients[path] for path in paths]
 
     def check(self) -> None:
-        if len(self.gradients) < 2:
+        sources = {source for digests in self.digests.values() for source in digests}
+        if not sources:
             return
-        first, second = self.gradients
-        if first.keys() != second.keys() or (first and _differ(first, second)):
-            raise _error(self.name, "its gradient differs")
+        device = next(iter(self.gradients.values())).device
+        zero = torch.zeros(2, device=device)
+        first, second = (
+            torch.stack([self.digests[number].get(source, zero).to(device) for source in sources]) for number in (0, 1)
+        )
+        if (first - second).norm() > GRADIENT_TOLERANCE * first.norm():
+            raise RuntimeError(
+                f"{self.name} is one number for the whole batch, but its gradient differs from one micro-batch to "
+                f"another. {_REMEDY}"
+            )
 
 
-def _differ(first: dict[Tensor, Tensor], second: dict[Tensor, Tensor]) -> bool:
-    size = get_total_norm([first[source].norm() for source in first])
-    distance = get_total_norm([(first[source] - second[source]).norm() for source in first])
-    return bool(distance > GRADIENT_TOLERANCE * size)
-
-
-def _error(name: str, finding: str) -> RuntimeError:
-    return RuntimeError(
-        f"{name} is one number for the whole batch, but {finding} from one micro-batch to another. "
-        "Return a value for each row, and reduce them in loss_fn"
-    )
+def _digest(gradient: Tensor) -> Tensor:
+    """Its length, and its product with an irregular vector. A copy of it could be as large as the unsharded model."""
+    local = getattr(gradient, "_local_tensor", gradient)  # a DTensor's
+    values = local.to_dense().flatten().float()
+    irregular = torch.arange(len(values), dtype=torch.float32, device=values.device).cos_()
+    return torch.stack([values.norm(), values @ irregular])

@@ -28,6 +28,21 @@ def gradient_holders(modules: list[Any]) -> list[Tensor]:
     return [holder for holder in holders if holder is not None]
 
 
+def shards(modules: list[Any]) -> list[Tensor]:
+    """This rank's parts of the parameters that FSDP manages."""
+    flat = [module._flat_param for module in modules if _is_fsdp1(module)]
+    groups = [group for module in modules for group in _parameter_groups(module)]
+    return [each._local_shard for each in flat if each is not None] + [
+        parameter._sharded_param_data for group in groups for parameter in group.fsdp_params
+    ]
+
+
+def compute_devices(modules: list[Any]) -> set[torch.device]:
+    """With CPU offload, neither the parameters nor the inputs need be where FSDP computes."""
+    of_fsdp1 = {module.compute_device for module in modules if _is_fsdp1(module)}
+    return of_fsdp1 | {group.device for module in modules for group in _parameter_groups(module)}
+
+
 def exchange_counts(modules: list[nn.Module], devices: set[torch.device], count: int) -> Counts:
     """How many micro-batches the ranks want, among those that must make equally many forward passes."""
     groups = dict.fromkeys(group for module in modules for group in _groups(module))
@@ -49,6 +64,20 @@ def _groups(module: Any) -> list[Any]:
     if _is_fsdp1(module):  # with a second group if its sharding is hybrid
         return [group for name in ("process_group", "_inter_node_pg") if (group := vars(module).get(name))]
     return [group for shard in _parameter_groups(module) for group in shard.mesh_info.mesh.get_all_groups()]
+
+
+def check_can_accumulate(modules: list[Any]) -> None:
+    """The replay is many backward passes, whose gradients must add up."""
+    if any(_is_fsdp1(module) and module.cpu_offload.offload_params for module in modules):
+        raise RuntimeError(
+            "gradient caching does not work under FullyShardedDataParallel with CPU offload, which does not add up "
+            "the gradients of micro-batches. Use fully_shard with CPUOffloadPolicy, or turn the offload off"
+        )
+    if any(hasattr(parameter, "ds_id") for module in modules for parameter in module._parameters.values()):
+        raise RuntimeError(
+            "gradient caching does not work under DeepSpeed's ZeRO stage 3, which gathers and reduces the parameters "
+            "on a schedule of its own. Use stage 2 or lower, or shard the encoder with FSDP"
+        )
 
 
 def check_roots(modules: list[Any]) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from wcl_fast._call.dynamo import never_compiled
-from wcl_fast.caching import ddp, graphs, hooks, sharding, stand_ins
+from wcl_fast.caching import ddp, graphs, hooks, sharding, stand_ins, trainers
 from wcl_fast.caching.passes import Pass
-from wcl_fast.caching.replay import Check, Replay
+from wcl_fast.caching.replay import Replay
 from wcl_fast.caching.state import State
 
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class Step:
                 "torch.nn.utils.parametrize.cached() would share one graph among all micro-batches: "
                 "enter it inside the encoder's forward, and not around gradient caching"
             )
+        sharding.check_can_accumulate(self.modules)
         sharding.check_roots(self.modules)
         torch.clear_autocast_cache()  # its casts of the weights may be out of date, or lack a graph
         wholes = []
@@ -63,6 +64,8 @@ class Step:
             if self.used_by_loss and zero.grad_fn not in nodes:
                 loss = loss + zero  # no output gets a gradient, but the node must still run to start the reduction
         self.versions = {slot.parameter: slot.parameter._version for slot in self.slots if slot.parameter.requires_grad}
+        for each in self.passes:
+            each.record_checksums()
         return loss
 
     def _find_sources(self) -> list[Tensor]:
@@ -101,19 +104,22 @@ class Step:
     def replay(self, wholes: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """From the gradients of the outputs to those of the sources."""
         sharding.check_no_backward_running(self.modules)
+        trainers.refuse_backward_past_deepspeed(self.modules)
         twins = {source: stand_ins.stand_in(source, requires_grad=True) for source in self.sources}
-        reached_modules, checks = set(), []
+        by_pass = zip(self.passes, self._by_pass(wholes), self._by_pass(gradients), strict=True)
         with self._replaying(twins):
-            for each, own, shares in zip(self.passes, self._by_pass(wholes), self._by_pass(gradients), strict=True):
-                if any(share is not None for share in shares):
-                    reached_modules.update(each.modules)
-                    checks += Replay(each, own, shares, twins).run()
-        found = {source: stand_ins.take_gradient(twin, source) for source, twin in twins.items()}
-        self._check(found, checks)
+            replays = [
+                Replay(each, own, shares, twins) for each, own, shares in by_pass if any(x is not None for x in shares)
+            ]
+            for each in replays:
+                each.run()
+            found = {source: stand_ins.take_gradient(twin, source) for source, twin in twins.items()}
+            self._check(found, replays)
 
         for source, gradient in found.items():
             if gradient is None:
                 hooks.spare(source)
+        reached_modules = {module for each in replays for module in each.first_run.modules}
         for replicas in self.replicas:
             if replicas.enclosing and not self.owns_backward:
                 continue  # the end of its forward pass, or Lightning's manual_backward, has prepared it
@@ -146,7 +152,7 @@ class Step:
                 stack.enter_context(replicas.idle())
             yield
 
-    def _check(self, found: dict[Tensor, Tensor | None], checks: list[Check]) -> None:
+    def _check(self, found: dict[Tensor, Tensor | None], replays: list[Replay]) -> None:
         for owner, name, parameter in self.slots:
             changed = parameter in self.versions and parameter._version != self.versions[parameter]
             if changed and found.get(parameter) is not None:
@@ -154,7 +160,7 @@ class Step:
                     f"{type(owner).__name__}.{name} was changed between cached_loss and its backward, which runs the "
                     "encoder again. Call backward before the optimizer's step"
                 )
-        for each in checks:  # the first of these is the replay's only wait for a GPU
+        for each in replays:  # the first of these is the replay's only wait for a GPU
             each.check()
 
 

@@ -1,12 +1,9 @@
-"""Refusing `cached_backward` where a trainer would discard or misweigh a gradient that it did not ask for."""
+"""Refusing a backward pass whose gradient a trainer would discard or misweigh, since it did not ask for it."""
 
-import math
 import sys
 import traceback
-import warnings
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 
 def refuse_automatic_optimisation() -> None:
@@ -22,7 +19,7 @@ def refuse_automatic_optimisation() -> None:
             )
 
 
-def refuse_undivided_accumulation(loss: Tensor, modules: list[nn.Module]) -> None:
+def refuse_undivided_accumulation(modules: list[nn.Module]) -> None:
     """Accelerate divides by the number of accumulated steps in its own `backward`, which `cached_backward` skips."""
     accelerate = sys.modules.get("accelerate.state")
     if accelerate is None:
@@ -31,23 +28,17 @@ def refuse_undivided_accumulation(loss: Tensor, modules: list[nn.Module]) -> Non
     # That state is global, and outlives its Accelerator.
     in_use = accumulation.in_dataloader or any(vars(module).get("_is_accelerate_prepared") for module in modules)
     steps = accumulation.num_steps
-    if steps == 1 or not in_use:
-        return
-    cause = f"Accelerate accumulates over {steps} steps, and cached_backward does not divide the loss by {steps}"
-    way_out = "Call accelerator.backward(cached_loss(...))"
-    if not _ends_by_dividing(loss, steps):
-        raise RuntimeError(f"{cause}, so the step would be {steps} times too long. {way_out}")
-    warnings.warn(f"{cause}. loss_fn ends in such a division, which is taken to be for that. {way_out}", stacklevel=2)
+    if steps > 1 and in_use:
+        raise RuntimeError(
+            f"Accelerate accumulates over {steps} steps, and cached_backward does not divide the loss by {steps}, so "
+            f"the step would be {steps} times too long. Call accelerator.backward(cached_loss(...)), and do not "
+            "divide in loss_fn"
+        )
 
 
-def _ends_by_dividing(loss: Tensor, divisor: int) -> bool:
-    """Whether that division is among the products and quotients that end the loss, such as a GradScaler's."""
-    node: Any = loss.grad_fn
-    while node is not None and node.name() in ("DivBackward0", "MulBackward0"):
-        operand = node._saved_other
-        wanted = divisor if node.name() == "DivBackward0" else 1 / divisor
-        on_host = not isinstance(operand, Tensor) or (operand.is_cpu and operand.numel() == 1)
-        if operand is not None and on_host and math.isclose(operand, wanted):
-            return True
-        node = node.next_functions[0][0]
-    return False
+def refuse_backward_past_deepspeed(modules: list[nn.Module]) -> None:
+    """Outside its own `backward`, its engine takes the first micro-batch's backward pass for the whole one."""
+    if any(vars(module).get("_running_engine_backward") is False for module in modules):
+        raise RuntimeError(
+            "DeepSpeed would not reduce the gradients of this backward pass. Call engine.backward(cached_loss(...))"
+        )
