@@ -48,6 +48,9 @@ class MemoryBank(nn.Module):
 
     bank: Tensor
     bank_ptr: Tensor
+    gather_distributed = False  # these two are lightly's settings of `forward`
+    feature_dim_first = True
+    has_unit_rows = True  # until rows of other lengths are assigned to `bank`
     # Set while the buffers are on the meta device. A loader may swap them for memory that nobody has written.
     _may_be_unwritten = False
 
@@ -57,6 +60,11 @@ class MemoryBank(nn.Module):
         self.register_buffer("bank", _random_unit_rows(rows, width), persistent=persistent)
         self.register_buffer("bank_ptr", torch.zeros(1, dtype=torch.int64), persistent=persistent)
         self._may_be_unwritten = self.bank.is_meta
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "bank" and not value.is_meta:
+            self.has_unit_rows = bool((_is_unit(value) | (value == 0).all(1)).all())
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -72,6 +80,20 @@ class MemoryBank(nn.Module):
     def reset_parameters(self) -> None:
         """Start again with random rows. FSDP and Fabric call a method of this name on a model from the meta device."""
         self._start_anew(self.bank.shape[1], self.bank.device)
+
+    def forward(self, output: Tensor, labels: Tensor | None = None, update: bool = False) -> tuple[Tensor, Tensor]:
+        """As lightly's bank: `output` and a [D, K] copy of the bank. With `update`, `output` then joins the bank."""
+        self._fit(output)
+        rows = self.bank.clone()
+        if update:
+            self._dequeue_and_enqueue(output)
+        return output, rows.T if self.feature_dim_first else rows
+
+    def _dequeue_and_enqueue(self, batch: Tensor) -> None:
+        keys = batch.detach().to(self.bank)
+        if self.gather_distributed and distributed.spans_ranks(None):
+            keys = distributed.shards_of(None, (len(keys),) * dist.get_world_size()).gather(keys)
+        self._enqueue(keys)
 
     def loss(self, z1: Tensor, z2: Tensor, options: dict[str, Any], per_batch: dict[str, Any]) -> Tensor:
         """MoCo's loss from `z1` to `z2`. In a training step, `z2` then joins the bank."""
@@ -160,13 +182,14 @@ class MemoryBank(nn.Module):
 
     def _hold(self, rows: Tensor, pointer: Tensor, device: torch.device) -> None:
         with torch.inference_mode(False):  # a validation step may come first, and training must still write here
-            self.bank, self.bank_ptr = rows.to(device, self.bank.dtype, copy=True), pointer.to(device, copy=True)
+            super().__setattr__("bank", rows.to(device, self.bank.dtype, copy=True))  # which reads no lengths
+            self.bank_ptr = pointer.to(device, copy=True)
         self._may_be_unwritten = self.bank.is_meta
 
     def _replace_unwritten_memory(self) -> None:
         """Keep what a loader has put in the buffers if it is a bank, and otherwise start with random rows."""
         bank, pointer = self.bank, self.bank_ptr.to(self.bank.device)
-        is_unit = (bank.float().norm(dim=1) - 1).abs() < UNIT_TOLERANCE
+        is_unit = _is_unit(bank)
         is_zero = (bank == 0).all(1)  # a key of zeros stays so, but fresh memory is often zero throughout
         written = (is_unit | is_zero).all() & is_unit.any() & (pointer >= 0) & (pointer < bank.shape[0])
         random_rows = _random_unit_rows(bank.shape[0], bank.shape[1]).to(bank)
@@ -202,6 +225,10 @@ class MemoryBank(nn.Module):
                 self.reset_parameters()
                 state_dict[f"{prefix}bank"] = self.bank
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments, **keywords)
+
+
+def _is_unit(rows: Tensor) -> Tensor:
+    return (rows.float().norm(dim=1) - 1).abs() < UNIT_TOLERANCE
 
 
 def _random_unit_rows(rows: int, width: int, device: str | None = None) -> Tensor:

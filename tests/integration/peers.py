@@ -1,5 +1,6 @@
 """Loading the packages that users come from, and the loops that run a loss of theirs or of ours."""
 
+import contextlib
 import doctest
 import functools
 import importlib
@@ -12,6 +13,8 @@ from torch import nn
 
 from bench.timing import measure
 from tests.support import DEVICE, assert_near
+from wcl_kernels import tiles
+from wcl_kernels.gpu.host.launch import watched
 from wcl_kernels.tiled import sweeps
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -43,6 +46,31 @@ def compare_with_a_learnt_number(ours, theirs, number, *leaves):
         return theirs(value, *inputs) + slope * (learnt - value)
 
     compare(ours, with_slope, number, *leaves)
+
+
+@contextlib.contextmanager
+def one_warning(cause):
+    """The block says once that the original's code runs, because of `cause`."""
+    with pytest.warns(UserWarning, match=f"cannot fuse {cause}.* runs the code of .* memory is quadratic") as caught:
+        yield
+    assert sum("cannot fuse" in str(warning.message) for warning in caught) == 1
+
+
+def assert_rounding_does_not_cancel(ours, theirs, *leaves):
+    """Under autocast the kernels round, and yet the gradient is the original's in float64. `ours` uses Triton."""
+    given, precise = ([x.to(DEVICE, dtype).requires_grad_() for x in leaves] for dtype in (torch.float, torch.double))
+    with tiles.tuned(fast_from=(0, 0)), watched(launches := []):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = ours(*given)
+        found = torch.autograd.grad(loss, given)
+    assert any(launch.rounds for launch in launches)
+    assert_near([torch.cat(found)], [torch.cat(torch.autograd.grad(theirs(*precise), precise))], 5e-3)
+
+
+def converged(count, rows=16):
+    """Columns whose rows have a cosine of 0.999 with the same row of the others, and are wide enough to be rounded."""
+    shared, *own = columns(count + 1, rows, 64)
+    return [shared + 0.03 * noise for noise in own]
 
 
 def parameters_of(function):

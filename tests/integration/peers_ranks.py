@@ -44,6 +44,16 @@ def moco(gather, broadcast_buffers):
     assert_near(*records)
 
 
+def lightlys_code_on_our_bank():
+    """A changed `cross_entropy` runs it, and the bank still fills from both ranks."""
+    records = []
+    for module in (lightly, peer("lightly.loss")):
+        model = MoCo(partial(module.NTXentLoss, 0.2, (14, 8), True))
+        model.criterion.cross_entropy.label_smoothing = 0.1
+        records.append(train_moco(DistributedDataParallel(model), [3, 4, 3], seed=10 + dist.get_rank()))
+    assert_near(*records)
+
+
 def moco_without_a_width():
     model = DistributedDataParallel(MoCo(partial(wcl_fast.NTXentLoss, 0.2, 14, True, even_batches=True)))
     *_, bank, pointer = train_moco(model, [3, 4, 3], seed=10 + dist.get_rank())
@@ -185,6 +195,7 @@ SCENARIOS = {
     "lightly, MoCo": partial(moco, gather=True, broadcast_buffers=True),
     "lightly, MoCo, no broadcast": partial(moco, gather=True, broadcast_buffers=False),
     "lightly, MoCo, a bank for each rank": partial(moco, gather=False, broadcast_buffers=False),
+    "lightly, MoCo, its own code": lightlys_code_on_our_bank,
     "lightly, MoCo, no width": moco_without_a_width,
     "lightly, MoCo, uneven ranks": moco_with_uneven_ranks_and_padding,
     "MoCo, bad input on one rank": moco_with_bad_input_on_one_rank,

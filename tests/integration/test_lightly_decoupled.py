@@ -1,5 +1,7 @@
 """`wcl_fast.integrations.lightly` against lightly's classes. `test_lightly` covers the memory bank."""
 
+import pickle
+import sys
 from functools import partial
 
 import pytest
@@ -10,15 +12,21 @@ from tests.integration.peers import (
     ONE_WORKER,
     assert_examples_run,
     assert_linear_memory,
+    assert_rounding_does_not_cancel,
     columns,
     compare,
+    converged,
+    one_warning,
     parameters_of,
     peer,
 )
 from tests.support import DEVICE, assert_near
 from wcl_fast.integrations import lightly
 
-pytestmark = [ONE_WORKER, pytest.mark.filterwarnings("ignore:To copy construct from a tensor")]  # lightly's weights
+pytestmark = [
+    ONE_WORKER,
+    pytest.mark.filterwarnings("ignore:To copy construct from a tensor", "error:wcl_fast cannot fuse"),
+]
 
 NAMES = pytest.mark.parametrize("name", ["DCLLoss", "DCLWLoss", "NTXentLoss"])
 
@@ -41,10 +49,14 @@ def test_the_examples_run():
 
 
 @NAMES
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.07}, {"temperature": 1.0, "gather_distributed": True}])
-@pytest.mark.parametrize("rows", [2, 33])
-def test_values_and_gradients(name, options, rows):
-    compare(*both(name, **options), *columns(2, rows))
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "gather_distributed": True}])
+def test_values_and_gradients(name, options):
+    compare(*both(name, **options), *columns(2, 33))
+
+
+@NAMES
+def test_converged_views_under_autocast(name):
+    assert_rounding_does_not_cancel(*both(name, "triton", temperature=0.07), *converged(2))
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
@@ -84,12 +96,82 @@ def test_check_takes_the_loss(name):
     assert report.ok and len(report.calls) == 1
 
 
+def test_a_subclass_with_its_own_loss_of_a_view_runs_lightlys_code():
+    def build(module):
+        class Mine(module.DCLLoss):
+            def _loss(self, *views):
+                return super()._loss(*views) ** 2
+
+        return Mine()
+
+    with one_warning("an overridden _loss"):
+        compare(build(lightly), build(peer("lightly.loss")), *columns(2))
+
+
+def test_weights_or_temperatures_that_broadcast_run_lightlys_code():
+    with one_warning("a weight_fn that does not return one weight for each sample"):
+        compare(*both("DCLLoss", weight_fn=lambda out0, out1: out0[:, :1]), *columns(2))
+    with one_warning("a temperature that is not one"):
+        compare(*both("DCLLoss", temperature=torch.linspace(0.1, 1, 9, device=DEVICE)[:, None]), *columns(2))
+
+
+def replace_the_bank(loss):
+    loss.memory_bank = peer("lightly.models.modules.memory_bank").MemoryBankModule((7, 6)).to(DEVICE)
+
+
+CHANGES = {
+    "a changed cross_entropy": lambda loss: setattr(loss.cross_entropy, "label_smoothing", 0.2),
+    "a replaced memory_bank": replace_the_bank,
+    "a replaced memory": lambda loss: setattr(loss.memory_bank, "_dequeue_and_enqueue", lambda keys: None),
+    "a memory bank with its own gather_distributed": lambda loss: setattr(loss, "gather_distributed", True),
+    "a memory bank that was given rows of": lambda loss: setattr(loss.memory_bank, "bank", 2 * loss.memory_bank.bank),
+}
+
+
+@pytest.mark.parametrize(
+    ("cause", "size"), [*((cause, (20, 6)) for cause in CHANGES), *((c, 0) for c in [*CHANGES][:2])]
+)
+def test_an_attribute_that_is_changed_later_runs_lightlys_code(cause, size):
+    def steps(module):
+        torch.manual_seed(0)
+        loss = module.NTXentLoss(0.2, size).to(DEVICE)
+        CHANGES[cause](loss)
+        views = [x.clone().requires_grad_() for x in columns(4)]
+        value = sum(loss(*views[n : n + 2]) for n in range(3))
+        return [value, *torch.autograd.grad(value, views)]
+
+    expected = steps(peer("lightly.loss"))
+    with one_warning(cause):
+        assert_near(steps(lightly), expected)
+
+
+def test_what_lightlys_code_cannot_serve_is_refused(monkeypatch):
+    loss = lightly.NTXentLoss(reduction="sum")
+    loss.cross_entropy.label_smoothing = 0.2
+    with pytest.raises(ValueError, match="a changed cross_entropy needs lightly's code, which has no ids or reduction"):
+        loss(*columns(2), ids=torch.arange(9))
+    loss.reduction = "mean"
+    monkeypatch.setitem(sys.modules, "lightly.loss", None)
+    with pytest.raises(ImportError, match="Run: pip install lightly"):
+        loss(*columns(2))
+
+
+def test_a_loss_that_was_pickled_without_lightlys_attributes_gains_them():
+    loss = lightly.NTXentLoss(0.2, (20, 6), gather_distributed=True).to(DEVICE)
+    expected = loss(*columns(2))
+    del loss.cross_entropy, loss.memory_bank.gather_distributed
+    assert pickle.loads(pickle.dumps(loss))(*columns(2)) == expected
+
+
+def test_the_name_that_released_pickles_hold_is_kept_but_not_exported():
+    function = pickle.loads(b"cwcl_fast.integrations.lightly\nnegative_mises_fisher_weights\n.")
+    assert function is lightly.DCLWLoss().weight_fn.func and function.__name__ not in lightly.__all__
+
+
 def test_bad_input_is_refused(monkeypatch):
     out0, out1 = columns(2)
     with pytest.raises(ValueError, match="out0 and out1 must have the same number of rows"):
         lightly.DCLLoss()(out0, out1[:4])
-    with pytest.raises(ValueError, match=r"weight_fn must return shape \(9,\)"):
-        lightly.DCLLoss(weight_fn=lambda out0, out1: out0[:, :1])(out0, out1)
     with pytest.raises(TypeError, match="weight_fn must be a function"):
         lightly.DCLLoss(0.1, 0.5)
     for name in ("temperature", "sigma"):

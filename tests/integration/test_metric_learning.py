@@ -11,14 +11,17 @@ from tests.integration.peers import (
     ONE_WORKER,
     assert_examples_run,
     assert_linear_memory,
+    assert_rounding_does_not_cancel,
     columns,
     compare,
+    converged,
+    one_warning,
     parameters_of,
     peer,
 )
 from tests.support import DEVICE, assert_near
 
-pytestmark = ONE_WORKER
+pytestmark = [ONE_WORKER, pytest.mark.filterwarnings("error:wcl_fast cannot fuse")]
 
 BOTH = pytest.mark.parametrize("name", ["NTXentLoss", "SupConLoss"])
 LABELS = torch.tensor([7, -1, 7, 2**40, -1, 7, 3, 7, 5])  # classes of four, two and one
@@ -128,10 +131,64 @@ def test_inside_self_supervised_loss(name, symmetric):
     compare(*(part("losses").SelfSupervisedLoss(loss, symmetric) for loss in both(name)), *columns(2))
 
 
-def test_supcon_counts_the_anchors_whose_losses_are_below_float32s_rounding():
-    first, second = torch.eye(12)[:6] + 0.02 * torch.stack(columns(2, 6, 12)).cpu()
-    second[0] = first[1] + first[0]  # some losses are large, and the rest about 1e-9
-    compare(*with_labels(both("SupConLoss", temperature=0.045), torch.arange(12) % 6), torch.cat([first, second]))
+@BOTH
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("own_rows", [True, False])
+def test_losses_that_the_original_rounds_to_zero_stay_out_of_a_mean_of_the_others(name, dtype, own_rows):
+    """The losses run from 1e-21 to 2."""
+    axes, labels = torch.eye(28, dtype=dtype, device=DEVICE), torch.arange(14)
+    cosines = axes.new_tensor([1.0, 0.9, 0.65, 0.5, 0.25, 0.1, 0.02]).repeat(2)[:, None]
+    first, second = axes[:14], cosines * axes[:14] + (1 - cosines**2).sqrt() * axes[14:]
+
+    def outputs(loss):
+        x = torch.cat([first, second]).requires_grad_()
+        value = loss(x, labels.repeat(2)) if own_rows else loss(x[:14], labels, None, x[14:], labels.clone())
+        return [value, *torch.autograd.grad(value, x), torch.tensor(loss.reducer.num_past_filter)]
+
+    reducer = partial(part("reducers").AvgNonZeroReducer, collect_stats=True)
+    found, expected = (outputs(getattr(module, name)(0.02, reducer=reducer())) for module in modules())
+    assert 0 < expected[2] < (28 if own_rows else 14)
+    assert_near(found, expected)
+
+
+@pytest.mark.parametrize("temperature", [0.04, 0.02])
+def test_supcon_is_the_originals_where_many_losses_are_near_float32s_rounding(temperature):
+    shared, *own = columns(3, 256, 128)
+    noise, labels = torch.linspace(0, 1.6, 256, device=DEVICE)[:, None] ** 2, torch.arange(256)
+    x, y = (shared + noise * offset for offset in own)
+    for arguments in ((torch.cat([x, y]), labels.repeat(2)), (x, labels, None, y, labels.clone())):
+        assert_near(*([loss(*arguments)] for loss in both("SupConLoss", temperature=temperature)), 1e-2)
+
+
+def test_nt_xent_is_capped_where_the_originals_probability_underflows():
+    embeddings = torch.tensor([[1.0, 0.1], [-1.0, 0.0], [1.0, 0.0]], device=DEVICE)
+    ours, theirs = (loss(embeddings, torch.tensor([0, 0, 1])) for loss in both("NTXentLoss", temperature=0.01))
+    assert ours.item() == pytest.approx(theirs.item()) and ours < 87.4
+
+
+@BOTH
+@pytest.mark.parametrize("class_size", [2, 4])
+def test_converged_classes_under_autocast(name, class_size, monkeypatch):
+    monkeypatch.setattr(peer("wcl_fast.integrations.pytorch_metric_learning._losses"), "GROUP_ANCHORS", 16)
+    labels = torch.arange(8).repeat(class_size)
+    assert_rounding_does_not_cancel(
+        *with_labels(both(name, "triton", temperature=0.1), labels), torch.cat(converged(class_size, 8))
+    )
+
+
+@pytest.mark.parametrize("group_anchors", [1, 2048])
+def test_supcons_groups_may_lack_anchors_or_reference_rows(group_anchors, monkeypatch):
+    monkeypatch.setattr(peer("wcl_fast.integrations.pytorch_metric_learning._losses"), "GROUP_ANCHORS", group_anchors)
+    losses, labels, ref_labels = both("SupConLoss", "triton"), torch.tensor([2, 0, 1, 2]), torch.tensor([2, 3, 0, 2, 3])
+    losses[0].precision = "fast"
+    calls = (lambda x, y, loss=loss: loss(x, labels, None, y, ref_labels) for loss in losses)
+    compare(*calls, *columns(1, 4), *columns(1, 5, seed=1))
+
+
+def test_more_positive_pairs_than_the_limit_are_refused():
+    rows = 2**16
+    with pytest.raises(ValueError, match="at most 1,073,741,824 pairs, but these labels make 2,147,418,112"):
+        both("NTXentLoss")[0](torch.ones(rows, 2), torch.arange(rows) % 2)
 
 
 @BOTH
@@ -193,45 +250,96 @@ def test_check_takes_the_loss_and_leaves_the_queue_as_it_was(name):
 
 
 @BOTH
-def test_a_selection_of_pairs_is_refused(name):
-    loss, (embeddings,), utilities = both(name)[0], columns(1), part("utils.loss_and_miner_utils")
+def test_a_selection_of_pairs_runs_the_originals_code(name):
+    utilities = part("utils.loss_and_miner_utils")
     a1, p, a2, n = utilities.get_all_pairs_indices(LABELS)
-    assert loss(embeddings, LABELS, (a1, p, a2, n)) == loss(embeddings, LABELS)
+    compare(*(partial(loss, labels=LABELS, indices_tuple=(a1, p, a2, n)) for loss in both(name)), *columns(1))
     repeated = torch.arange(len(n)).clamp_min(1)
-    for indices in (
-        (a1[1:], p[1:], a2, n),
-        (a1, p, a2[1:], n[1:]),
-        (a1, p, a2[repeated], n[repeated]),
-        (a1, p, a2, torch.cat([n[:1] * 0, n[1:]])),
-        utilities.get_all_triplets_indices(LABELS),
+    for labels, indices in (
+        (LABELS, (a1[1:], p[1:], a2, n)),
+        (LABELS, (a1, p, a2[1:], n[1:])),
+        (LABELS, (a1, p, a2[repeated], n[repeated])),
+        (LABELS, (a1, p, a2, torch.cat([n[:1] * 0, n[1:]]))),
+        (LABELS, utilities.get_random_triplet_indices(LABELS, t_per_anchor=2)),
+        (LABELS, part("miners").MultiSimilarityMiner()(*columns(1), LABELS)),
+        (None, (a1, p, a2, n)),
     ):
-        with pytest.raises(ValueError, match="an indices_tuple that selects pairs or triplets"):
-            loss(embeddings, LABELS, indices)
-    with pytest.raises(ValueError, match="labels must be given: an indices_tuple alone is not supported"):
-        loss(embeddings, indices_tuple=(a1, p, a2, n))
+        with one_warning("mined pairs or triplets"):
+            compare(*(partial(loss, labels=labels, indices_tuple=indices) for loss in both(name)), *columns(1))
+
+
+def on_half_the_similarities(loss):
+    method = loss.loss_method
+    return lambda similarities, indices: method(similarities / 2, indices)
+
+
+CHANGES = {
+    "the distance LpDistance": lambda loss: setattr(loss, "distance", part("distances").LpDistance()),
+    "a distance with p=1": lambda loss: setattr(loss.distance, "p", 1),
+    "a distance with p=2, power=2": lambda loss: setattr(loss.distance, "power", 2),
+    "a distance with .* is_inverted=False": lambda loss: setattr(loss.distance, "is_inverted", False),
+    "the distance Cosine": lambda loss: setattr(loss.distance, "compute_mat", lambda x, y: x @ y.T / 2),
+    "the distance CosineSimilarity": lambda loss: loss.distance.register_forward_hook(lambda _, __, out: out / 2),
+    "a replaced loss_method": lambda loss: setattr(loss, "loss_method", on_half_the_similarities(loss)),
+    "an overridden _compute_loss": lambda loss: setattr(
+        loss, "_compute_loss", lambda x, *rest: type(loss)._compute_loss(loss, x / 2, *rest)
+    ),
+    "a temperature that is not one": lambda loss: setattr(loss, "temperature", torch.tensor(2)),
+}
 
 
 @BOTH
-def test_other_unsupported_options_and_bad_input_are_refused_by_name(name):
-    (ours, theirs), distances, (embeddings,) = modules(), part("distances"), columns(1)
-    build = getattr(ours, name)
-    for distance in (distances.LpDistance(), distances.CosineSimilarity(power=2), distances.CosineSimilarity(p=1)):
-        with pytest.raises(ValueError, match=f"distance={type(distance).__name__} is not supported"):
-            build(distance=distance)
-    with pytest.raises(TypeError, match="Mine overrides _compute_loss, which wcl_fast never calls"):
-        type("Mine", (build,), {"_compute_loss": print})()
+@pytest.mark.parametrize("cause", CHANGES)
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_an_attribute_that_is_changed_later_runs_the_originals_code(name, cause, in_memory):
+    losses = both(name)
+    for loss in losses:
+        CHANGES[cause](loss)
+    if in_memory:
+        losses = [module.CrossBatchMemory(loss, 6, 12) for module, loss in zip(modules(), losses, strict=True)]
+    with one_warning(cause):
+        for batch in columns(2):
+            compare(*with_labels(losses), batch)
+
+
+@BOTH
+def test_other_uses_of_the_memory_run_the_originals_code(name):
+    triplets = part("utils.loss_and_miner_utils").get_all_triplets_indices(LABELS)
+
+    def with_fewer_negatives(module):
+        class Mine(module.CrossBatchMemory):
+            def create_indices_tuple(self, *arguments):
+                a1, p, a2, n = super().create_indices_tuple(*arguments)
+                return a1, p, a2[::2], n[::2]
+
+        return Mine(getattr(module, name)(), 6)
+
+    for cause, build in (
+        ("a loss that is not one of its own", lambda m: m.CrossBatchMemory(part("losses").ContrastiveLoss(), 6)),
+        ("mined", lambda m: m.CrossBatchMemory(getattr(m, name)(), 6, miner=part("miners").BatchHardMiner())),
+        ("mined", lambda m: partial(m.CrossBatchMemory(getattr(m, name)(), 6), indices_tuple=triplets)),
+        ("an overridden create_indices_tuple", with_fewer_negatives),
+    ):
+        with one_warning(cause):
+            compare(*with_labels(map(build, modules())), *columns(1))
+
+
+@BOTH
+def test_reference_rows_past_the_labels_run_the_originals_code(name):
+    with one_warning("a ref_emb of another length without ref_labels"):
+        calls = (lambda x, y, loss=loss: loss(x, LABELS, ref_emb=y) for loss in both(name))
+        compare(*calls, *columns(1), *columns(1, 12, seed=1))
+
+
+@BOTH
+def test_bad_input_is_refused_by_name(name):
+    build, (embeddings,) = getattr(modules()[0], name), columns(1)
     with pytest.raises(ValueError, match="temperature must be finite and greater than 0"):
         build(0)
-    with pytest.raises(ValueError, match="ref_labels must be given, because ref_emb has 4 rows and labels 9"):
-        build()(embeddings, LABELS, ref_emb=embeddings[:4])
+    with pytest.raises(ValueError, match="labels and indices_tuple cannot both be None"):
+        build()(embeddings)
     with pytest.raises(ValueError, match="embeddings and ref_emb must have the same width"):
         build()(embeddings, LABELS, ref_emb=embeddings[:, :4])
-    with pytest.raises(TypeError, match=r"loss must be NTXentLoss or SupConLoss of wcl_fast\.integrations"):
-        ours.CrossBatchMemory(getattr(theirs, name)(), 6)
-    with pytest.raises(ValueError, match="miner is not supported"):
-        ours.CrossBatchMemory(build(), 6, miner=part("miners").MultiSimilarityMiner())
-    with pytest.raises(ValueError, match="indices_tuple is not supported"):
-        ours.CrossBatchMemory(build(), 6)(embeddings, LABELS, (LABELS,) * 3)
 
 
 @BOTH

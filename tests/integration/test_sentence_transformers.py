@@ -2,7 +2,9 @@
 
 import importlib
 import itertools
+import runpy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,11 +15,14 @@ from tests.integration.peers import (
     ONE_WORKER,
     assert_examples_run,
     assert_linear_memory,
+    assert_rounding_does_not_cancel,
     columns,
     compare,
     compare_with_a_learnt_number,
+    converged,
     dense_model,
     flat_gradient,
+    one_warning,
     parameters_of,
     peer,
     ranking_losses,
@@ -28,7 +33,7 @@ from wcl_fast.selfcheck.recording import record
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host.launch import watched
 
-pytestmark = ONE_WORKER
+pytestmark = [ONE_WORKER, pytest.mark.filterwarnings("error:wcl_fast cannot fuse")]
 
 PLAIN, CACHED = "MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"
 BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
@@ -92,6 +97,13 @@ def test_a_hardness_mode_is_fast_and_nearer_the_truth_than_the_original_under_au
         for loss, x in zip((*losses, theirs(*precise)), (given, given, precise), strict=True)
     )
     assert parity.relative(found, true) < parity.relative(rounded, true)
+
+
+@pytest.mark.parametrize("options", [{}, BOTH_WAYS, JOINT[0], GTE, {"hardness_mode": "all_negatives"}], ids=str)
+def test_converged_pairs_under_autocast(options, monkeypatch):
+    monkeypatch.setattr("wcl_fast.integrations._sentence_maths.ranking.SHARES_FROM", 1)
+    losses = from_embeddings("triton", scale=10.0, hardness_strength=2.0, **options)
+    assert_rounding_does_not_cancel(*losses, *converged(2), *columns(1, 16, 64, seed=1))
 
 
 def test_hard_negatives_may_be_fewer_than_the_queries_without_doc_to_doc():
@@ -222,25 +234,65 @@ def test_attributes_and_the_models_similarity_are_read_in_each_step(name):
         losses[0].scale = losses[1].scale = scale
         assert_near(*([loss(features(), None)] for loss in losses))
     model.similarity_fn_name = "euclidean"
-    with pytest.raises(ValueError, match="similarity_fct=euclidean_sim is not supported"):
-        losses[0](features(), None)
+    with one_warning("similarity_fct=euclidean_sim"):
+        assert_near(*([loss(features(), None)] for loss in losses))
 
 
 @pytest.mark.parametrize("name", [PLAIN, CACHED])
-def test_an_unsupported_option_is_refused_by_name(name):
-    build = partial(getattr(ranking_losses()[0], name), dense_model())
-    with pytest.raises(ValueError, match="similarity_fct=cdist is not supported"):
-        build(similarity_fct=torch.cdist)
-    loss = build(**GTE)
-    loss.partition_mode = "per_direction"
-    with pytest.raises(ValueError, match="with partition_mode='per_direction', directions must hold"):
-        loss(features(), None)
+@pytest.mark.parametrize("matryoshka", [False, True])
+def test_another_similarity_runs_the_originals_code(name, matryoshka):
+    with one_warning("similarity_fct=cdist"):
+        assert_near(*(step(module, name, matryoshka, similarity_fct=torch.cdist) for module in ranking_losses()))
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "cause"),
+    [
+        ("partition_mode", "per_direction", "directions=.* with partition_mode='per_direction'"),
+        ("hardness_strength", -1.0, "hardness_mode='all_negatives' with hardness_strength=-1.0"),
+        ("scale", torch.arange(1.0, 10.0, device=DEVICE)[:, None], "a scale that is not one"),
+    ],
+)
+def test_a_setting_that_is_changed_later_runs_the_originals_code(attribute, value, cause):
+    options = {"hardness_mode": "all_negatives", "hardness_strength": 2.0, **GTE}
+    losses = [getattr(module, PLAIN)(dense_model(), **options) for module in ranking_losses()]
+    for loss in losses:
+        setattr(loss, attribute, value)
+    with one_warning(cause):
+        assert_near(*([loss(features(), None)] for loss in losses))
+
+
+def test_more_positives_than_queries_run_the_originals_code():
+    with one_warning("more positives than queries"):
+        compare(*from_embeddings(), *columns(1, rows=4), *columns(1, seed=1))
+
+
+def test_an_overridden_hook_of_the_cache_runs_the_originals_code():
+    def with_hook(module):
+        class Mine(getattr(module, CACHED)):
+            def embed_minibatch(self, *arguments, **keywords):
+                embeddings, state = super().embed_minibatch(*arguments, **keywords)
+                return embeddings + 1, state
+
+        return SimpleNamespace(Mine=Mine)
+
+    with one_warning("an overridden embed_minibatch"):
+        assert_near(*(step(with_hook(module), "Mine", mini_batch_size=4) for module in ranking_losses()))
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("6.2.9", True), ("6.3.0.dev0", False), ("6.10.0", False)])
+def test_the_version_is_checked(version, is_refused, monkeypatch):
+    file = ranking_losses()[0].__file__
+    monkeypatch.setattr(peer("sentence_transformers"), "__version__", version)
+    if is_refused:
+        with pytest.raises(ImportError, match=rf"needs sentence-transformers 6\.3 or newer \(found {version}\)"):
+            runpy.run_path(file)
+    else:
+        assert PLAIN in runpy.run_path(file)
 
 
 def test_bad_input_is_refused():
     cached = ranking_losses()[0].CachedMultipleNegativesRankingLoss
-    with pytest.raises(TypeError, match="Mine overrides embed_minibatch, which wcl_fast never calls"):
-        type("Mine", (cached,), {"embed_minibatch": print})(dense_model())
     with pytest.raises(ValueError, match="mini_batch_size must be a positive integer, got 0"):
         cached(dense_model(), mini_batch_size=0)
     ours, _ = from_embeddings(hardness_mode="all_negatives", hardness_strength=1.0)

@@ -14,19 +14,22 @@ from tests.integration.peers import (
     ONE_WORKER,
     Table,
     assert_linear_memory,
+    assert_rounding_does_not_cancel,
     columns,
     compare,
     compare_with_a_learnt_number,
+    converged,
     dense_model,
     flat_gradient,
     gist_on_embeddings,
+    one_warning,
     parameters_of,
     ranking_losses,
 )
 from tests.integration.peers_trainer import TRIPLETS, minilm
 from tests.support import assert_near
 
-pytestmark = ONE_WORKER
+pytestmark = [ONE_WORKER, pytest.mark.filterwarnings("error:wcl_fast cannot fuse")]
 
 PLAIN, CACHED = "GISTEmbedLoss", "CachedGISTEmbedLoss"
 BOTH = pytest.mark.parametrize("name", [PLAIN, CACHED])
@@ -87,6 +90,11 @@ def test_anchors_without_any_negative_have_no_loss_and_no_gradient(rows, margin)
     leaves = [column.clone().requires_grad_() for column in columns(2, rows)]
     loss = both(guide_columns(2, rows), margin=margin)[0](*leaves)
     assert loss == 0 and not torch.cat(torch.autograd.grad(loss, leaves)).any()
+
+
+def test_converged_pairs_under_autocast():
+    guide = guide_columns(1, rows=16)[0]
+    assert_rounding_does_not_cancel(*both([guide, guide], backend="triton"), *converged(2))
 
 
 def test_a_learnt_temperature():
@@ -165,16 +173,37 @@ def test_check_takes_the_loss_and_leaves_the_model_without_gradients(name):
 
 @BOTH
 @pytest.mark.parametrize(
+    ("attribute", "value", "cause"),
+    [
+        ("similarity_fct", lambda x, y: (x * y).sum(-1), "a changed similarity_fct"),
+        ("similarity_fct", nn.CosineSimilarity(dim=-1, eps=2.0), "a changed similarity_fct"),
+        ("cross_entropy_loss", nn.CrossEntropyLoss(reduction="sum"), "a changed cross_entropy_loss"),
+        ("sim_matrix", lambda x, y: x @ y.T, "an overridden sim_matrix"),
+        ("margin", torch.tensor(0.1), "a margin that is a tensor or infinite"),
+        ("margin", -torch.inf, "a margin that is a tensor or infinite"),
+    ],
+)
+def test_an_attribute_that_is_changed_later_runs_the_originals_code(name, attribute, value, cause):
+    def outputs(module):
+        loss = build(module, name)
+        loss._modules.pop(attribute, None)  # or PyTorch would refuse a function in a module's place
+        setattr(loss, attribute, value)
+        (result := loss(features(), None)).backward()
+        return [result.detach(), flat_gradient(loss.model)]
+
+    with one_warning(cause):
+        assert_near(*map(outputs, ranking_losses()))
+
+
+@BOTH
+@pytest.mark.parametrize(
     ("attribute", "value", "message"),
     [
-        ("similarity_fct", nn.PairwiseDistance(), "similarity_fct=PairwiseDistance.* is not supported"),
-        ("cross_entropy_loss", nn.CrossEntropyLoss(label_smoothing=0.1), "cross_entropy_loss must stay a plain"),
-        ("sim_matrix", torch.cdist, "overrides sim_matrix, which wcl_fast never calls"),
         ("temperature", 0.0, "temperature must be finite and greater than 0"),
         ("margin", float("nan"), "margin must be finite"),
     ],
 )
-def test_an_unsupported_option_is_refused_by_name(name, attribute, value, message):
+def test_a_bad_option_is_refused_by_name(name, attribute, value, message):
     loss = build(ranking_losses()[0], name)
     setattr(loss, attribute, value)
     with pytest.raises((TypeError, ValueError), match=message):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 
 from wcl_fast._call.dynamo import constant_when_compiled
 
@@ -16,6 +16,33 @@ def overridden(loss: nn.Module, base: type, hooks: Iterable[str]) -> str | None:
     for hook in hooks:
         if hook in vars(loss) or getattr(type(loss), hook, None) is not getattr(base, hook, None):
             return f"an overridden {hook}"
+    return None
+
+
+def is_plain(module: object, base: type[nn.Module], hooks: Iterable[str] = ()) -> bool:
+    """Whether a module that the original calls, and a fused loss does not, still does just what `base` does."""
+    if not isinstance(module, base) or overridden(module, base, ["forward", *hooks]):
+        return False
+    return not (
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def changed_cross_entropy(loss: nn.Module, name: str) -> str | None:
+    """A phrase that names the attribute, unless it is still `nn.CrossEntropyLoss()`."""
+    module = getattr(loss, name)
+    if is_plain(module, nn.CrossEntropyLoss):
+        is_unweighted = module.weight is None and module.ignore_index < 0
+        if is_unweighted and module.reduction == "mean" and not module.label_smoothing:
+            return None
+    return f"a changed {name}"
+
+
+def not_one_float(loss: nn.Module, name: str) -> str | None:
+    """A phrase that names a temperature or a scale that only broadcasting can apply, such as one for each row."""
+    value = getattr(loss, name)
+    if isinstance(value, Tensor) and (value.numel() != 1 or not value.is_floating_point()):
+        return f"a {name} that is not one floating-point number"
     return None
 
 
@@ -33,10 +60,3 @@ def _warn(name: str, package: str, unfused: str) -> None:
         "whose memory is quadratic in the batch size",
         stacklevel=3,
     )
-
-
-def refuse_overrides(loss: nn.Module, original: type, methods: Iterable[str], advice: str) -> None:
-    """Each of the `methods` must still be that of the `original` class."""
-    for name in methods:
-        if overridden(loss, original, [name]):
-            raise TypeError(f"{type(loss).__name__} overrides {name}, which wcl_fast never calls. {advice}")

@@ -1,10 +1,14 @@
-"""lightly's decoupled losses and its `NTXentLoss`, in memory linear in the batch size. They do not need lightly.
+"""lightly's decoupled losses and its `NTXentLoss`, in memory linear in the batch size.
+
+They need lightly only for a use that cannot be fused, which runs its code with one warning.
 
 The D of this DCL means *decoupled* (Yeh et al. 2022). It is not the *debiased* loss, which is `wcl_fast.DebiasedLoss`.
 """
 
+import importlib
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,22 +20,31 @@ from wcl_fast._call import validation
 from wcl_fast._call.arguments import checked_call
 from wcl_fast._call.validation import input_names
 from wcl_fast.integrations import _rows
-from wcl_fast.memory_bank import BankSize
+from wcl_fast.integrations._overrides import (
+    changed_cross_entropy,
+    is_plain,
+    not_one_float,
+    overridden,
+    warn_of_original,
+)
+from wcl_fast.memory_bank import BankSize, MemoryBank
 from wcl_kernels.lengths import unit_rows
 from wcl_kernels.problem import Inputs, Scalar
 
-__all__ = ["DCLLoss", "DCLWLoss", "NTXentLoss", "negative_mises_fisher_weights"]
+__all__ = ["DCLLoss", "DCLWLoss", "NTXentLoss"]
 
 VIEWS = input_names(first="out0", second="out1")
 
 
 class NTXentLoss(wcl_fast.NTXentLoss):
-    """`wcl_fast.NTXentLoss`, with lightly's names for the two inputs.
+    """`wcl_fast.NTXentLoss`, with lightly's attributes and its names for the two inputs.
 
     >>> from wcl_fast.integrations.lightly import NTXentLoss
     >>> NTXentLoss(temperature=0.5)(out0=torch.eye(4), out1=torch.eye(4))  # log(1 + 6/e²)
     tensor(0.5944)
     """
+
+    eps = 1e-8  # lightly's least temperature
 
     def __init__(
         self,
@@ -41,9 +54,42 @@ class NTXentLoss(wcl_fast.NTXentLoss):
         **options: Any,
     ) -> None:
         super().__init__(temperature, memory_bank_size, _checked_gathering(gather_distributed), **options)
+        self._add_lightlys_attributes()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "cross_entropy"):  # pickled by an earlier release
+            self._add_lightlys_attributes()
+
+    def _add_lightlys_attributes(self) -> None:
+        self.cross_entropy = nn.CrossEntropyLoss()
+        if self.memory_bank is not None:
+            self.memory_bank.gather_distributed = bool(self.gather_distributed)
 
     def forward(self, out0: Tensor, out1: Tensor, **per_batch: Any) -> Tensor:  # type: ignore[override]
-        return super().forward(out0, out1, **per_batch)
+        unfused = (
+            changed_cross_entropy(self, "cross_entropy") or not_one_float(self, "temperature") or self._unfused_bank()
+        )
+        if unfused is None:
+            return super().forward(out0, out1, **per_batch)
+        only_ours = per_batch | {"pair_weight": self.pair_weight, "process_group": self.process_group}
+        only_ours["reduction"] = None if self.reduction == "mean" else self.reduction
+        if given := [name for name, value in only_ours.items() if value is not None]:
+            raise ValueError(f"{unfused} needs lightly's code, which has no {' or '.join(given)}")
+        original = _original(self, unfused).NTXentLoss(gather_distributed=self.gather_distributed)
+        attributes = {name: getattr(self, name) for name in ("temperature", "gather_distributed", "cross_entropy")}
+        bank = original.memory_bank if self.memory_bank is None else self.memory_bank
+        return type(original).forward(SimpleNamespace(memory_bank=bank, **attributes), out0, out1)
+
+    def _unfused_bank(self) -> str | None:
+        bank = self.memory_bank
+        if bank is None:
+            return None
+        if not is_plain(bank, MemoryBank, ["_dequeue_and_enqueue"]) or not bank.feature_dim_first:
+            return "a replaced memory_bank"
+        if bank.gather_distributed != self.gather_distributed:
+            return "a memory bank with its own gather_distributed"
+        return None if bank.has_unit_rows else "a memory bank that was given rows of other lengths than 1"
 
 
 class DCLLoss(nn.Module):
@@ -77,34 +123,42 @@ class DCLLoss(nn.Module):
         super().__init__()
         if weight_fn is not None and not callable(weight_fn):
             raise TypeError(f"weight_fn must be a function of the two views, got {validation.shown(weight_fn)}")
-        self.temperature, self.weight_fn = validation.scalar("temperature", temperature), weight_fn
+        self.temperature, self.weight_fn = temperature, weight_fn
+        if not not_one_float(self, "temperature"):
+            validation.scalar("temperature", temperature)
         self.gather_distributed = _checked_gathering(gather_distributed)
 
     def forward(self, out0: Tensor, out1: Tensor) -> Tensor:
         """The mean loss of two [B, D] views."""
+        if unfused := overridden(self, DCLLoss, ["_loss"]) or not_one_float(self, "temperature"):
+            return _original(self, unfused).DCLLoss.forward(self, out0, out1)
         common = {name: getattr(self, name) for name in ("backend", "precision", "workspace", "gather_distributed")}
         call = checked_call("DCLLoss", VIEWS, Inputs(out0, out1), {"temperature": self.temperature}, common)
         out0, out1, temperature = call.widened(out0), call.widened(out1), call.number(call.options["temperature"])
+        cosines = self._weighted_cosines(unit_rows(out0), unit_rows(out1))
+        if cosines.shape[1:] != out0.shape[:1]:
+            unfused = "a weight_fn that does not return one weight for each sample"
+            return _original(self, unfused).DCLLoss.forward(self, out0, out1)
         both, ids = torch.cat([out0, out1]), _rows.sample_ids(call).repeat(2)
         log_sums = wcl_fast.logsumexp(
             both, both, temperature=temperature, anchor_ids=ids, candidate_ids=ids, **_rows.sum_keywords(call)
         )
-        logits = self._weighted_cosines(unit_rows(out0), unit_rows(out1)) / temperature
-        return call.reduce(log_sums.view(2, out0.shape[0]) - logits)
+        return call.reduce(log_sums.view(2, out0.shape[0]) - cosines / temperature)
 
     def _weighted_cosines(self, out0: Tensor, out1: Tensor) -> Tensor:
-        """Those of the positives: [B], or [2, B] where each view's anchors have their own weights."""
+        """Those of the positives: [1, B], or [2, B] where each view's anchors have their own weights."""
         cosines = (out0 * out1).sum(1)
         if self.weight_fn is None:
-            return cosines
-        weighted = torch.stack([cosines * self.weight_fn(out0, out1), cosines * self.weight_fn(out1, out0)])
-        if weighted.shape[1:] != cosines.shape:
-            raise ValueError(f"weight_fn must return shape ({cosines.shape[0]},), with one weight for each sample")
-        return weighted
+            return cosines[None]
+        return torch.stack([cosines * self.weight_fn(out0, out1), cosines * self.weight_fn(out1, out0)])
+
+    def _loss(self, out0: Tensor, out1: Tensor, out0_all: Tensor, out1_all: Tensor) -> Tensor:
+        """lightly's loss of one view's anchors, for a subclass to call."""
+        return _original(self, "a call of _loss").DCLLoss._loss(self, out0, out1, out0_all, out1_all)
 
 
 class DCLWLoss(DCLLoss):
-    """`DCLLoss` with `negative_mises_fisher_weights`, which weigh a pair more the further apart its views are.
+    """`DCLLoss` with the weights 2 − B · softmax(cos / sigma), which weigh a pair more the further apart its views are.
 
     >>> from wcl_fast.integrations.lightly import DCLWLoss
     >>> DCLWLoss(temperature=0.5, sigma=0.5)(torch.eye(4), torch.eye(4))  # all weights are 1
@@ -117,14 +171,19 @@ class DCLWLoss(DCLLoss):
 
 
 def negative_mises_fisher_weights(out0: Tensor, out1: Tensor, sigma: float = 0.5) -> Tensor:
-    """[B] weights, 2 − B · softmax(out0 · out1 / sigma), whose mean on each rank is 1. They carry no gradient.
-
-    >>> from wcl_fast.integrations.lightly import negative_mises_fisher_weights
-    >>> negative_mises_fisher_weights(torch.eye(2), torch.tensor([[1.0, 0.0], [1.0, 0.0]]))
-    tensor([0.2384, 1.7616])
-    """
+    """[B] weights whose mean on each rank is 1. They carry no gradient. A pickled `DCLWLoss` holds this name."""
     shares = ((out0 * out1).sum(1).detach() / sigma).softmax(0)
     return 2 - shares.shape[0] * shares
+
+
+def _original(loss: nn.Module, unfused: str) -> Any:
+    """`lightly.loss`, after the warning that its code runs."""
+    try:
+        module = importlib.import_module("lightly.loss")
+    except ImportError as error:
+        raise ImportError(f"{unfused} needs lightly's own code ({error}). Run: pip install lightly") from error
+    warn_of_original(loss, "lightly", unfused)
+    return module
 
 
 def _checked_gathering(gather_distributed: bool) -> bool:

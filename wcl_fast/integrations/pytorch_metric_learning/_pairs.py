@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 NO_ROW = -1
+MOST_POSITIVE_PAIRS = 2**30
 
 
 class LabelPairs(NamedTuple):
@@ -31,7 +32,7 @@ class LabelPairs(NamedTuple):
         Each list must be in order and complete, but an anchor may lack one positive, which is then its own row.
         """
         pairs = cls.of(labels, ref_labels)
-        anchors, positives, other_anchors, negatives = (index.to(labels.device) for index in indices)
+        anchors, positives, other_anchors, negatives = (torch.as_tensor(x).to(pairs.classes) for x in indices)
         lacking = pairs.positive_counts() - anchors.bincount(minlength=len(labels))
         if not (
             len(negatives) == pairs.negative_total()
@@ -64,6 +65,11 @@ class LabelPairs(NamedTuple):
 
     def positives(self) -> tuple[Tensor, Tensor]:
         """The anchor and the reference row of each positive pair, in rising order."""
+        if (count := int(self.positive_counts().sum())) > MOST_POSITIVE_PAIRS:
+            raise ValueError(
+                f"NTXentLoss has a term for each positive pair, and takes at most {MOST_POSITIVE_PAIRS:,} pairs, but "
+                f"these labels make {count:,}. Use SupConLoss, whose memory is linear in the batch for any labels"
+            )
         (order, class_starts), sizes = self.by_class(), self.class_sizes[self.classes]
         anchors = torch.repeat_interleave(sizes)
         shifts = class_starts[self.classes] - (sizes.cumsum(0) - sizes)  # from a place in this list to one in `order`

@@ -3,6 +3,7 @@
 Each is a subclass of the original and has its signature. The checks of its arguments, its attributes and its entry in
 the model card are the original's. The attributes `backend`, `precision` and `workspace` are the keywords listed in
 `wcl_fast`. Under the trainer's `bf16=True` or `fp16=True`, a precision of "auto" means "fast".
+A use that cannot be fused, such as another similarity or an overridden hook, runs the original's code with one warning.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,19 +12,30 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from wcl_fast.integrations._overrides import refuse_overrides
-from wcl_fast.integrations._sentence_maths.gist import Gist, gist_loss
+from wcl_fast.integrations._overrides import overridden
+from wcl_fast.integrations._sentence_maths.gist import gist_loss
 from wcl_fast.integrations._sentence_maths.ranking import ranking_loss
 
 try:
-    from sentence_transformers import SentenceTransformer
+    from packaging.version import Version
+    from sentence_transformers import SentenceTransformer, __version__
+
+    if Version(__version__).release < (6, 3):  # its losses may import, and yet have other formulas or attributes
+        raise ImportError(f"found {__version__}")
+
     from sentence_transformers.base.losses.merged_forward import embed_columns
     from sentence_transformers.sentence_transformer import losses as original
     from sentence_transformers.util import batch_to_device, cos_sim
 
     from wcl_fast.integrations.sentence_transformers import _caching as caching
     from wcl_fast.integrations.sentence_transformers._caching import Features, Parts
-    from wcl_fast.integrations.sentence_transformers._options import KEEP_THE_ORIGINAL, gist_of, ranking_of
+    from wcl_fast.integrations.sentence_transformers._options import (
+        gist_of,
+        ranking_of,
+        runs_original,
+        unfused_in_gist,
+        unfused_in_ranking,
+    )
 except ImportError as error:
     raise ImportError(
         f"{__name__} needs sentence-transformers 6.3 or newer ({error}). "
@@ -45,7 +57,7 @@ class MultipleNegativesRankingLoss(original.MultipleNegativesRankingLoss):
     Args:
         model: The model to train.
         scale: 1/t.
-        similarity_fct: `cos_sim`, `dot_score`, or `model.similarity` where that is one of them.
+        similarity_fct: `cos_sim` and `dot_score` are fused, as is `model.similarity` where it is one of them.
         gather_across_devices: Draw the negatives from every rank.
         directions: "query_to_doc", and any of "query_to_query", "doc_to_query" and "doc_to_doc". GTE uses all four.
         partition_mode: "joint" puts all directions into one softmax, and "per_direction" averages a loss for each.
@@ -85,10 +97,11 @@ class MultipleNegativesRankingLoss(original.MultipleNegativesRankingLoss):
             hardness_mode=hardness_mode,
             hardness_strength=hardness_strength,
         )
-        ranking_of(self)
 
     def compute_loss_from_embeddings(self, embeddings: list[Tensor], labels: Tensor | None) -> Tensor:
         """The mean loss of [B, D] embeddings, one tensor for each column. The labels are not used."""
+        if runs_original(self, unfused_in_ranking(self) or _spare_positives(self, embeddings)):
+            return super().compute_loss_from_embeddings(embeddings, labels)
         return ranking_loss(embeddings, ranking_of(self))
 
 
@@ -144,20 +157,26 @@ class CachedMultipleNegativesRankingLoss(original.CachedMultipleNegativesRanking
             hardness_mode=hardness_mode,
             hardness_strength=hardness_strength,
         )
-        caching.check_setup(self, original.CachedMultipleNegativesRankingLoss)
-        ranking_of(self)
+        caching.check_mini_batch_size(self)
 
     def calculate_loss(self, reps: Parts, labels: Tensor | None = None, *, with_backward: bool = False) -> Tensor:
         """The mean loss of each column's embeddings, in any number of parts. `with_backward` also runs its backward."""
-        loss = ranking_loss(caching.joined(reps), ranking_of(self))
+        columns = caching.joined(reps)
+        if runs_original(self, self._unfused() or _spare_positives(self, columns)):
+            return super().calculate_loss(reps, labels, with_backward=with_backward)
+        loss = ranking_loss(columns, ranking_of(self))
         if with_backward:
             return caching.backward_now(loss, "scale", self.scale, "MultipleNegativesRankingLoss")
         return loss
 
     def forward_cached(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
         """The loss of each column's features. Its backward runs the model again."""
-        caching.check_setup(self, original.CachedMultipleNegativesRankingLoss)
+        if runs_original(self, self._unfused()):
+            return super().forward_cached(sentence_features, labels)
         return caching.run(self, caching.split(self, sentence_features), labels)
+
+    def _unfused(self) -> str | None:
+        return overridden(self, original.CachedMultipleNegativesRankingLoss, caching.HOOKS) or unfused_in_ranking(self)
 
 
 class GISTEmbedLoss(original.GISTEmbedLoss):
@@ -199,20 +218,17 @@ class GISTEmbedLoss(original.GISTEmbedLoss):
             contrast_positives=contrast_positives,
             gather_across_devices=gather_across_devices,
         )
-        self._options()
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None) -> Tensor:
         """The mean loss of each column's features: the anchors, their positives, and any number of hard negatives."""
+        if runs_original(self, unfused_in_gist(self, original.GISTEmbedLoss)):
+            return super().forward(sentence_features, labels)
         columns = list(sentence_features)
         guide_columns = [_for_the_guide(self, features) for features in columns]
         embeddings = embed_columns(self.model, columns)
         with torch.no_grad():
             guides = embed_columns(self.guide, guide_columns)
-        return gist_loss(embeddings, guides, self._options())
-
-    def _options(self) -> Gist:
-        refuse_overrides(self, original.GISTEmbedLoss, ["sim_matrix"], KEEP_THE_ORIGINAL)
-        return gist_of(self)
+        return gist_loss(embeddings, guides, gist_of(self))
 
 
 class CachedGISTEmbedLoss(original.CachedGISTEmbedLoss):
@@ -252,17 +268,19 @@ class CachedGISTEmbedLoss(original.CachedGISTEmbedLoss):
             contrast_positives=contrast_positives,
             gather_across_devices=gather_across_devices,
         )
-        caching.check_setup(self, original.CachedGISTEmbedLoss)
-        self._options()
+        caching.check_mini_batch_size(self)
 
     def calculate_loss(self, reps: Parts, reps_guided: Parts, *, with_backward: bool = False) -> Tensor:
         """The mean loss of the model's and the guide's embeddings. `with_backward` also runs its backward."""
-        loss = gist_loss(caching.joined(reps), caching.joined(reps_guided), self._options())
+        if runs_original(self, self._unfused()):
+            return super().calculate_loss(reps, reps_guided, with_backward=with_backward)
+        loss = gist_loss(caching.joined(reps), caching.joined(reps_guided), gist_of(self))
         return caching.backward_now(loss, "temperature", self.temperature, "GISTEmbedLoss") if with_backward else loss
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None) -> Tensor:
         """The loss of each column's features. Its backward runs the model again."""
-        caching.check_setup(self, original.CachedGISTEmbedLoss)
+        if runs_original(self, self._unfused()):
+            return super().forward(sentence_features, labels)
         columns = caching.split(self, sentence_features)
         guides = [[self._guide_embeddings(*mini_batch.inputs) for mini_batch in column] for column in columns]
         return caching.run(self, columns, guides)
@@ -272,10 +290,15 @@ class CachedGISTEmbedLoss(original.CachedGISTEmbedLoss):
         # The copy lets go of all the tokens' embeddings, where the result is a view of the first of them.
         return self.guide(_for_the_guide(self, features))["sentence_embedding"].clone()
 
-    def _options(self) -> Gist:
-        never_called = ["sim_matrix", "calculate_loss_and_cache_gradients"]
-        refuse_overrides(self, original.CachedGISTEmbedLoss, never_called, KEEP_THE_ORIGINAL)
-        return gist_of(self)
+    def _unfused(self) -> str | None:
+        hooks = [*caching.HOOKS, "calculate_loss_and_cache_gradients"]
+        return unfused_in_gist(self, original.CachedGISTEmbedLoss, hooks)
+
+
+def _spare_positives(loss: Any, columns: list[Tensor]) -> str | None:
+    """The original takes the rows past the last query's positive as negatives. Across ranks it would mismatch them."""
+    has_spare = len(columns) > 1 and len(columns[1]) > len(columns[0])
+    return "more positives than queries" if has_spare and not loss.gather_across_devices else None
 
 
 def _for_the_guide(loss: Any, features: Features) -> Features:

@@ -1,5 +1,6 @@
 """How the cached sentence-transformers losses run their model: in its own mini-batches, through `cached_loss`."""
 
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -9,26 +10,25 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from wcl_fast.caching import MicroBatch, cached_loss
-from wcl_fast.integrations._overrides import refuse_overrides
-from wcl_fast.integrations.sentence_transformers._options import KEEP_THE_ORIGINAL
 
 Features = dict[str, Any]
 Parts = list[list[Tensor]]  # each column's embeddings, in any number of parts
 
+HOOKS = ("embed_minibatch", "embed_minibatch_iter")  # through which the originals run their model
 
-def check_setup(loss: Any, original: type) -> None:
-    advice = f"Make that change in a module of the model. {KEEP_THE_ORIGINAL}"
-    refuse_overrides(loss, original, ("embed_minibatch", "embed_minibatch_iter"), advice)
+
+def check_mini_batch_size(loss: Any) -> None:
     size = loss.mini_batch_size
-    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
         raise ValueError(f"mini_batch_size must be a positive integer, got {size!r}")
 
 
 def split(loss: Any, sentence_features: Iterable[Features]) -> list[list[MicroBatch]]:
     """Each column's mini-batches. The only input of each is its features."""
+    check_mini_batch_size(loss)
 
     def mini_batches(features: Features) -> list[MicroBatch]:
-        ranges = _minibatch_ranges(features, loss.mini_batch_size, loss.mini_batch_num_tokens)
+        ranges = _minibatch_ranges(features, int(loss.mini_batch_size), loss.mini_batch_num_tokens)
         return [MicroBatch((_create_minibatch(features, start, stop),), stop - start) for start, stop in ranges]
 
     return [mini_batches(features) for features in sentence_features]

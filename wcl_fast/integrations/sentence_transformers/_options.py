@@ -1,6 +1,8 @@
 """Reading a sentence-transformers loss's attributes, in every step because they may change after it is built."""
 
 import math
+import numbers
+from collections.abc import Iterable
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
@@ -9,24 +11,59 @@ from torch import nn
 
 from wcl_fast._call import validation
 from wcl_fast._call.keywords import Common
+from wcl_fast.integrations._overrides import (
+    changed_cross_entropy,
+    is_plain,
+    not_one_float,
+    overridden,
+    warn_of_original,
+)
 from wcl_fast.integrations._sentence_maths.gist import Gist
 from wcl_fast.integrations._sentence_maths.ranking import Hardness, Joint, Ranking
 
-KEEP_THE_ORIGINAL = "For anything else, keep sentence-transformers' own loss"
+HARDNESS_MODES = (None, "in_batch_negatives", "hard_negatives", "all_negatives")
+FURTHER_DIRECTIONS = {"joint": Joint._fields, "per_direction": ("doc_to_query",)}  # for each partition_mode
+
+
+def runs_original(loss: Any, unfused: str | None) -> bool:
+    """Whether there is something that cannot be fused, of which this warns."""
+    if unfused:
+        warn_of_original(loss, "sentence-transformers", unfused)
+    return unfused is not None
+
+
+def unfused_in_ranking(loss: Any) -> str | None:
+    """The first setting that `ranking_of` cannot follow. The original checks its settings only when it is built."""
+    if _similarity(loss) is not cos_sim and _similarity(loss) is not dot_score:
+        return f"similarity_fct={similarity_fct_name(loss.similarity_fct)}"
+    further = FURTHER_DIRECTIONS.get(loss.partition_mode)
+    if further is None or not set(loss.directions) <= {"query_to_doc", *further}:
+        return f"directions={loss.directions!r} with partition_mode={loss.partition_mode!r}"
+    mode, strength = loss.hardness_mode, loss.hardness_strength
+    if mode not in HARDNESS_MODES or (mode and not (isinstance(strength, numbers.Real) and float(strength) >= 0)):
+        return f"hardness_mode={mode!r} with hardness_strength={strength!r}"
+    return not_one_float(loss, "scale")
+
+
+def unfused_in_gist(loss: Any, original: type, hooks: Iterable[str] = ()) -> str | None:
+    """The first setting that `gist_of` cannot follow, or the first overridden hook."""
+    similarity = loss.similarity_fct
+    if not is_plain(similarity, nn.CosineSimilarity) or similarity.dim not in (-1, 2) or similarity.eps > 1e-8:
+        return "a changed similarity_fct"
+    if not isinstance(loss.margin, numbers.Real) or abs(loss.margin) == math.inf:
+        return "a margin that is a tensor or infinite"
+    return (
+        overridden(loss, original, ["sim_matrix", *hooks])
+        or changed_cross_entropy(loss, "cross_entropy_loss")
+        or not_one_float(loss, "temperature")
+    )
 
 
 def ranking_of(loss: Any) -> Ranking:
-    """The options of a ranking loss. Any that is not supported is refused."""
-    separate = validation.choice("partition_mode", loss.partition_mode, ("joint", "per_direction")) == "per_direction"
-    further = ("doc_to_query",) if separate else Joint._fields
-    if "query_to_doc" not in loss.directions or not set(loss.directions) <= {"query_to_doc", *further}:
-        raise ValueError(
-            f"with partition_mode={loss.partition_mode!r}, directions must hold 'query_to_doc' and may hold "
-            f"{', '.join(map(repr, further))}, got {loss.directions!r}"
-        )
+    separate = loss.partition_mode == "per_direction"
     return Ranking(
         scale=loss.scale,
-        normalize=_normalizes(loss.similarity_fct),
+        normalize=_similarity(loss) is cos_sim,
         both_directions=separate and "doc_to_query" in loss.directions,
         hardness=_hardness(loss.hardness_mode, loss.hardness_strength),
         common=_common(loss),
@@ -35,16 +72,6 @@ def ranking_of(loss: Any) -> Ranking:
 
 
 def gist_of(loss: Any) -> Gist:
-    """The options of a GIST loss. Any that is not supported is refused."""
-    if type(loss.similarity_fct) is not nn.CosineSimilarity:
-        raise ValueError(
-            f"similarity_fct={validation.shown(loss.similarity_fct)} is not supported: only nn.CosineSimilarity. "
-            + KEEP_THE_ORIGINAL
-        )
-    if not _is_plain_cross_entropy(loss.cross_entropy_loss):
-        raise ValueError(
-            f"cross_entropy_loss must stay a plain nn.CrossEntropyLoss(): wcl_fast never calls it. {KEEP_THE_ORIGINAL}"
-        )
     return Gist(
         temperature=validation.scalar("temperature", loss.temperature),
         margin=validation.above("margin", loss.margin, -math.inf),
@@ -74,30 +101,18 @@ def _runs_under_autocast(model: Any) -> bool:
     return "_original_forward" in vars(model) or any(map(_runs_under_autocast, wrapped))
 
 
-def _normalizes(similarity: Any) -> bool:
+def _similarity(loss: Any) -> Any:
+    """The loss's function, or the one that its `model.similarity` stands for just now."""
+    similarity = loss.similarity_fct
     if getattr(similarity, "__func__", None) is SentenceTransformer.similarity:
-        similarity = {"cosine": cos_sim, "dot": dot_score}.get(similarity.__self__.similarity_fn_name, similarity)
-    if similarity is not cos_sim and similarity is not dot_score:
-        raise ValueError(
-            f"similarity_fct={similarity_fct_name(similarity)} is not supported: only cos_sim and dot_score of "
-            f"sentence_transformers.util. {KEEP_THE_ORIGINAL}"
-        )
-    return similarity is cos_sim
+        return {"cosine": cos_sim, "dot": dot_score}.get(similarity.__self__.similarity_fn_name, similarity)
+    return similarity
 
 
 def _hardness(mode: str | None, strength: float) -> Hardness:
     if mode is None:
         return Hardness(others=0.0, own=0.0)
-    validation.choice("hardness_mode", mode, ("in_batch_negatives", "hard_negatives", "all_negatives"))
     strength = validation.at_least_zero("hardness_strength", strength)
     return Hardness(
         others=0.0 if mode == "hard_negatives" else strength, own=0.0 if mode == "in_batch_negatives" else strength
-    )
-
-
-def _is_plain_cross_entropy(module: Any) -> bool:
-    if type(module) is not nn.CrossEntropyLoss:
-        return False
-    return (
-        module.weight is None and module.ignore_index < 0 and module.reduction == "mean" and not module.label_smoothing
     )
