@@ -21,7 +21,8 @@ def open_clip_step(module, name, **options):
     leaves = [x.requires_grad_() for x in (*0.4 * torch.randn(2, 4, 6), torch.tensor(5.0), torch.tensor(-2.0))]
     image, text, scale, bias = leaves
     loss = getattr(module, name)(**{"rank": dist.get_rank(), "world_size": 2} | options)
-    losses = torch.stack([*loss(image, text, scale, logit_bias=bias, output_dict=True).values()])
+    teacher = [*0.4 * torch.randn(2, 4, 9), torch.tensor(7.0)] if name == "DistillClipLoss" else []
+    losses = torch.stack([*loss(image, text, scale, *teacher, logit_bias=bias, output_dict=True).values()])
     losses.sum().backward()
     of_scalars = torch.stack([scale.grad, bias.grad])
     dist.all_reduce(of_scalars)
@@ -94,7 +95,7 @@ SCENARIOS = {
         f"{name}, local_loss={local}, gather_with_grad={grad}": partial(
             open_clip, name, local_loss=local, gather_with_grad=grad
         )
-        for name in ["ClipLoss"]
+        for name in ("ClipLoss", "DistillClipLoss")
         for local in (False, True)
         for grad in (False, True)
     },

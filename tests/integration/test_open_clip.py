@@ -21,8 +21,20 @@ from tests.support import DEVICE, ROOT, assert_near
 
 pytestmark = ONE_WORKER
 
-NAMES = ["ClipLoss", "SigLipLoss"]
+NAMES = ["ClipLoss", "SigLipLoss", "DistillClipLoss"]
 EACH = pytest.mark.parametrize("name", NAMES)
+
+
+def inputs_of(name, image, text):
+    """A teacher gets the student's features, with the towers swapped and a column less."""
+    scale, bias = (torch.tensor(x, requires_grad=True) for x in (3.0, -1.0))
+    teacher = [text.detach()[:, 1:], image.detach()[:, 1:], torch.tensor(7.0)] if name == "DistillClipLoss" else []
+    return [image, text, scale, *teacher, bias]
+
+
+def some_inputs(name):
+    torch.manual_seed(0)
+    return inputs_of(name, *(x.requires_grad_() for x in 0.4 * torch.randn(2, 9, 6)))
 
 
 @pytest.fixture
@@ -82,7 +94,7 @@ def test_the_examples_run(ours):
 def test_memory_is_linear(ours, name, monkeypatch):
     loss = getattr(ours, name)()
     loss.backend, loss.workspace = "torch", 0
-    assert_linear_memory(lambda image, text: loss(image, text, 2.0, -1.0), 2, monkeypatch)
+    assert_linear_memory(lambda *x: sum(loss(*inputs_of(name, *x), output_dict=True).values()), 2, monkeypatch)
 
 
 def test_clips_bias_gets_a_zero_gradient_and_passes_on_a_nan(ours):
@@ -95,7 +107,7 @@ def test_clips_bias_gets_a_zero_gradient_and_passes_on_a_nan(ours):
 @EACH
 def test_a_world_size_that_is_not_running_is_an_error(ours, name):
     with pytest.raises(ValueError, match="rank and world_size must be the process group's, 0 and 1, got 0 and 4"):
-        getattr(ours, name)(world_size=4)(torch.eye(4), torch.eye(4), 2.0, -1.0)
+        getattr(ours, name)(world_size=4)(*some_inputs(name))
 
 
 def outcome(loss, inputs, dtype, **keywords):
@@ -127,7 +139,8 @@ def random_features(draw, rows):
 
 
 def random_number(draw, values, rows, *, learnt):
-    value, form = draw.choice(values), draw.choice(["float", "integer", (), (), (1,), (1, 1), (rows, 1), (rows + 1,)])
+    value = draw.choice(values)
+    form = draw.choice(["float", "integer", (), (1,), (1, 1)] * 3 + [(rows, 1), (rows + 1,)])
     if value is None or form == "float":
         return value
     if form == "integer":
@@ -148,7 +161,13 @@ def random_call(draw, name):
         options |= {"dist_impl": draw.choice([None, "shift", "bidir", "reduce"]), "chunk_size": draw.choice([0, 4])}
     else:
         options |= {"local_loss": draw.random() < 0.5, "gather_with_grad": draw.random() < 0.5}
-    return options, [image, text, scale, bias]
+    if name != "DistillClipLoss":
+        return options, [image, text, scale, bias]
+    teacher = [x.detach().clone() for x in (image, text)] if draw.random() < 0.3 else random_features(draw, rows)
+    teacher[0].requires_grad_(draw.random() < 0.1)
+    teachers_scale = random_number(draw, scales, rows, learnt=draw.random() < 0.1)
+    teachers_bias = random_number(draw, biases, rows, learnt=draw.random() < 0.5)
+    return options, [image, text, scale, *teacher, teachers_scale, bias, teachers_bias]
 
 
 @EACH
@@ -174,11 +193,6 @@ def test_random_calls_agree_with_the_original_or_both_raise(ours, theirs, name):
             for a, b in zip(found[1], expected[1], strict=True):
                 assert a.shape == b.shape and (a - b).norm() <= tolerance * (b.norm() + 1e-1), seed
     assert ways == {"raised", "original", "fused"}
-
-
-def some_inputs(name):
-    torch.manual_seed(0)
-    return [x.requires_grad_() for x in (*0.4 * torch.randn(2, 9, 6), torch.tensor(3.0), torch.tensor(-1.0))]
 
 
 @EACH
@@ -279,8 +293,9 @@ def test_patch_reaches_the_factory_and_the_tasks(ours):
     for _ in range(2):
         ours.patch()
         expected = [getattr(ours, name) for name in NAMES]
-        assert [type(package.create_loss(kind)) for kind in ("clip", "siglip")] == expected
-        assert [type(task.loss) for task in (tasks.CLIPTask(model), tasks.SigLIPTask(model))] == expected
+        assert [type(package.create_loss(kind)) for kind in ("clip", "siglip", "distill_clip")] == expected
+        built = tasks.CLIPTask(model), tasks.SigLIPTask(model), tasks.DistillCLIPTask(model, model)
+        assert [type(task.loss) for task in built] == expected
         assert package.ClipLoss is ours.ClipLoss
 
 

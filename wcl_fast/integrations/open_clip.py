@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from wcl_fast._call.arguments import refuse
 from wcl_fast._call.dynamo import constant_when_compiled
 from wcl_fast.integrations._overrides import overridden, warn_of_original
+from wcl_fast.losses.distillation import distillation_loss
 from wcl_fast.losses.towers import clip_loss, siglip_loss
 from wcl_kernels.problem import Scalar
 
@@ -22,14 +23,14 @@ try:
 except ImportError as error:
     raise ImportError(f"{__name__} needs open_clip ({error}). Run: pip install open_clip_torch") from error
 
-__all__ = ["ClipLoss", "SigLipLoss", "patch"]
+__all__ = ["ClipLoss", "DistillClipLoss", "SigLipLoss", "patch"]
 
-_HOOKS = ("get_logits", "get_ground_truth", "_loss", "_chunked_loss", "_loss_chunk")
+_HOOKS = ("get_logits", "get_ground_truth", "_loss", "_chunked_loss", "_loss_chunk", "dist_loss")
 
 
 def patch() -> None:
     """Make open_clip's training script, its tasks and `create_loss` build these losses from now on."""
-    for loss in (ClipLoss, SigLipLoss):
+    for loss in (ClipLoss, SigLipLoss, DistillClipLoss):
         for module in (open_clip, open_clip.loss, open_clip.factory):
             setattr(module, loss.__name__, loss)
 
@@ -47,7 +48,7 @@ class _DropIn(nn.Module):
 
     def _unfused(self, image: Tensor, text: Tensor, scale: Scalar, bias: Scalar | None) -> str | None:
         """Why only the original's code can serve this call, if that is so."""
-        if getattr(self, "use_horovod", False):  # open_clip had this option up to version 3
+        if getattr(self, "use_horovod", False):  # open_clip had this option before version 4
             return "use_horovod"
         if any(isinstance(x, Tensor) and x.numel() != 1 for x in (scale, bias)):
             return "a scale or a bias that is not one number"
@@ -88,15 +89,16 @@ class _Softmax(_DropIn):
     def _reads_rank(self) -> bool:
         return self.local_loss or not self.gather_with_grad
 
-    def _finished(self, loss: Tensor, bias: Scalar | None) -> Tensor:
+    def _finished(self, loss: Tensor, *biases: Scalar | None) -> Tensor:
         """The number that the original returns, from the loss of this rank's rows."""
         if self.world_size > 1 and not self.local_loss:
             total = loss.detach().clone()
             dist.all_reduce(total)
             loss = loss - loss.detach() + total / self.world_size
-        if isinstance(bias, Tensor):
-            # It cancels, but DDP expects a gradient for every parameter. Inductor may fold `0 * bias`, and lose a NaN.
-            loss = loss + bias.where(~bias.isfinite(), 0).sum().to(loss.dtype)
+        # A bias cancels, but DDP expects a gradient for every parameter. Inductor may fold `0 * bias`, and lose a NaN.
+        for bias in biases:
+            if isinstance(bias, Tensor):
+                loss = loss + bias.where(~bias.isfinite(), 0).sum().to(loss.dtype)
         return loss
 
 
@@ -124,6 +126,47 @@ class ClipLoss(_Softmax, original.ClipLoss):
         return {"contrastive_loss": loss} if output_dict else loss
 
 
+class DistillClipLoss(_Softmax, original.DistillClipLoss):
+    """CLIP's loss, and the cross-entropy against a teacher's softmax in both directions. `dist_` marks the teacher's.
+
+    >>> from wcl_fast.integrations.open_clip import DistillClipLoss
+    >>> student, teacher = torch.eye(4), torch.ones(4, 9)
+    >>> DistillClipLoss()(student, student, 2.0, teacher, teacher, 1.0)
+    (tensor(0.3408), tensor(1.8408))
+    """
+
+    def forward(
+        self,
+        image_features: Tensor,
+        text_features: Tensor,
+        logit_scale: Scalar,
+        dist_image_features: Tensor,
+        dist_text_features: Tensor,
+        dist_logit_scale: Scalar,
+        logit_bias: Scalar | None = None,
+        dist_logit_bias: Scalar | None = None,
+        output_dict: bool = False,
+    ) -> tuple[Tensor, Tensor] | dict[str, Tensor]:
+        student = image_features, text_features, logit_scale
+        teacher = dist_image_features, dist_text_features, dist_logit_scale
+        unfused = self._unfused(*student, logit_bias) or self._unfused(*teacher, dist_logit_bias)
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in teacher):
+            unfused = "a teacher that requires a gradient"
+        if unfused:
+            warn_of_original(self, "open_clip", unfused)
+            return super().forward(*student, *teacher, logit_bias, dist_logit_bias, output_dict)
+
+        image, scale = _with_positive_scale(image_features, logit_scale)
+        dist_image, dist_scale = _with_positive_scale(dist_image_features, dist_logit_scale)
+        keywords = self._keywords(image)
+        contrastive = self._finished(clip_loss(image, text_features, scale, **keywords), logit_bias)
+        keywords |= {"temperature": 1 / scale, "teacher_temperature": 1 / dist_scale}
+        of_images = distillation_loss(image, text_features, (dist_image, dist_text_features), **keywords)
+        of_texts = distillation_loss(text_features, image, (dist_text_features, dist_image), **keywords)
+        distill = self._finished((of_images + of_texts) / 2, logit_bias, dist_logit_bias)
+        return {"contrastive_loss": contrastive, "distill_loss": distill} if output_dict else (contrastive, distill)
+
+
 class SigLipLoss(_DropIn, original.SigLipLoss):
     """SigLIP's loss on the features as they are. `dist_impl` and `chunk_size` only divide the original's work.
 
@@ -144,7 +187,7 @@ class SigLipLoss(_DropIn, original.SigLipLoss):
             warn_of_original(self, "open_clip", unfused)
             return super().forward(image_features, text_features, logit_scale, logit_bias, output_dict)
         image, scale = _with_positive_scale(image_features, logit_scale)
-        bias = 0.0 if logit_bias is None else _widened(logit_bias)
+        bias = 0.0 if logit_bias is None else _widened(logit_bias, image)
         loss = siglip_loss(image, text_features, scale, bias, **self._keywords(image))
         return {"contrastive_loss": loss} if output_dict else loss
 
@@ -161,15 +204,16 @@ def _overridden_in_bases(kind: type) -> str | None:
     return None
 
 
-def _widened(number: Scalar) -> Scalar:
+def _widened(number: Scalar, features: Tensor) -> Scalar:
+    """A tensor of any dtype and one element, as a 0-dim one in the dtype of the loss."""
     if not isinstance(number, Tensor):
         return number
-    return number.reshape(()).to(torch.promote_types(number.dtype, torch.float32))
+    return number.reshape(()).to(torch.promote_types(features.dtype, torch.float32))
 
 
 def _with_positive_scale(features: Tensor, scale: Scalar) -> tuple[Tensor, Scalar]:
     """Our losses need a scale above 0, so the features take any other. To ask a tensor would wait for its GPU."""
-    scale = _widened(scale)
+    scale = _widened(scale, features)
     if isinstance(scale, Tensor):
         return features * scale.where(scale <= 0, 1), scale.masked_fill(scale <= 0, 1)
     return (features * scale, 1.0) if scale <= 0 else (features, scale)
