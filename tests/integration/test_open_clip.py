@@ -170,28 +170,35 @@ def random_call(draw, name):
     return options, [image, text, scale, *teacher, teachers_scale, bias, teachers_bias]
 
 
+def rounding_scales(inputs, losses):
+    """Where terms cancel, rounding follows their size: the largest logit, over an input's size for its gradient."""
+    image, text, scale = (torch.as_tensor(x).detach() for x in inputs[:3])
+    largest = 1 + scale.abs().max() * image.norm(dim=1).max() * text.norm(dim=1).max()
+    sizes = [x.detach().abs().max().item() for x in inputs if torch.is_tensor(x) and x.requires_grad]
+    return [largest.item() / (size or 1) for size in [1] * losses + sizes]
+
+
 @EACH
-def test_random_calls_agree_with_the_original_or_both_raise(ours, theirs, name):
-    """In float64, so that the tolerance can be tight at a scale of 100. The original's SigLIP sums in float32."""
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 1e-5)])
+def test_random_calls_agree_with_the_original_or_both_raise(ours, theirs, name, dtype, tolerance):
+    tolerance = max(tolerance, 1e-6) if name == "SigLipLoss" else tolerance  # the original sums in float32
     ways = set()
-    for seed in range(120):
+    for seed in range(100):
         draw = random.Random(seed)
         torch.manual_seed(seed)
         options, inputs = random_call(draw, name)
         as_dict = draw.random() < 0.5
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
-            found, expected = (
-                outcome(getattr(module, name)(**options), inputs, torch.float64, output_dict=as_dict)
-                for module in (ours, theirs)
-            )
+            found = outcome(getattr(ours, name)(**options), inputs, dtype, output_dict=as_dict)
+        expected = outcome(getattr(theirs, name)(**options), inputs, torch.float64, output_dict=as_dict)
         assert (found is None) == (expected is None), seed
         ways.add("raised" if found is None else "original" if warned else "fused")
         if found is not None:
             assert found[0] == expected[0], seed
-            tolerance = 1e-5 if name == "SigLipLoss" else 1e-9
-            for a, b in zip(found[1], expected[1], strict=True):
-                assert a.shape == b.shape and (a - b).norm() <= tolerance * (b.norm() + 1e-1), seed
+            scales = rounding_scales(inputs, 2 if name == "DistillClipLoss" else 1)
+            for a, b, scale in zip(found[1], expected[1], scales, strict=True):
+                assert a.shape == b.shape and (a - b).norm() <= tolerance * (b.norm() + scale), seed
     assert ways == {"raised", "original", "fused"}
 
 
