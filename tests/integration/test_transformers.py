@@ -46,12 +46,13 @@ def test_mixed_precision_reaches_the_loss(micro_batch, tmp_path, monkeypatch):
 @CACHED_OR_NOT
 def test_it_evaluates_and_predicts_the_embeddings(micro_batch, tmp_path):
     model, data = tiny_model("CLIPModel"), pairs("CLIPModel", 11)
-    metrics = {"compute_metrics": lambda found: {"rows": len(found.predictions[0])}}
-    trainer = trainer_of(model, data, tmp_path, micro_batch, metrics)
+    metrics = {"compute_metrics": lambda found: {"rows": len(found.predictions[0]), "sum": found.label_ids.sum()}}
+    trainer = trainer_of(model, data, tmp_path, micro_batch, metrics, label_names=["kind"])
     first, last, whole = (own_outputs(model, part) for part in (data[:8], data[8:], data))
-    found = trainer.evaluate()
+    found = trainer.evaluate([pair | {"kind": row} for row, pair in enumerate(data)])
     assert found["eval_loss"] == pytest.approx((8 * first.loss + 3 * last.loss).item() / 11, 1e-5)
-    assert found["eval_rows"] == 11
+    assert found["eval_rows"] == 11 and found["eval_sum"] == 55
+    trainer.compute_metrics = None
     assert_near(map(torch.tensor, trainer.predict(data).predictions), [whole.image_embeds, whole.text_embeds])
 
 

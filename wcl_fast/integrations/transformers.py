@@ -39,7 +39,6 @@ class ContrastiveTrainer(Trainer):
             raise ValueError(f"micro_batch must be None or a positive integer, got {micro_batch!r}")
         super().__init__(*arguments, **keywords)
         self.micro_batch = micro_batch
-        self.can_return_loss = True  # so that evaluation asks for a loss, though there are no labels
         self.model_accepts_loss_kwargs = False  # so that gradient accumulation divides the loss
         for refusal in gather_object([self._refusal()]):
             if refusal is not None:
@@ -71,7 +70,7 @@ class ContrastiveTrainer(Trainer):
 
     def compute_loss(
         self, model: nn.Module, inputs: Mapping[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
+    ) -> Any:
         """This rank's share of the loss. The mean over the ranks is the whole batch's loss."""
         batch = {**inputs, "return_loss": False}
         keywords = {"mask": batch.pop(_MASK, None), "gather_distributed": True}
@@ -95,13 +94,23 @@ class ContrastiveTrainer(Trainer):
         """Each batch is marked as it is drawn, since gradient accumulation draws several before it runs the first."""
         return super().get_batch_samples(map(self._with_mask, epoch_iterator), *arguments, **keywords)
 
-    def prediction_step(self, model: nn.Module, inputs: Mapping[str, Any], *arguments: Any, **keywords: Any) -> Any:
-        """Every rank reports the whole batch's loss, since evaluation weighs each rank by its real rows."""
-        batch = {**self._with_mask(inputs), "return_loss": True}
-        if any(batch.get(name) is None for name in self.label_names):
-            raise ValueError(f"label_names are {self.label_names}, but the batch has only {list(inputs)}")
-        loss, *predictions_and_labels = super().prediction_step(model, batch, *arguments, **keywords)
-        return self.accelerator.reduce(loss, "mean"), *predictions_and_labels
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+    ) -> tuple[Tensor, Any, Any]:
+        """The whole batch's loss, this rank's embeddings, and its entries under `label_names`."""
+        batch = self._prepare_inputs(self._with_mask(inputs))
+        with torch.no_grad(), self.compute_loss_context_manager():
+            share, outputs = self.compute_loss(model, batch, return_outputs=True)
+        loss = self.accelerator.reduce(share, "mean")  # evaluation would misweigh the shares of uneven ranks
+        if prediction_loss_only:
+            return loss, None, None
+        embeddings = tuple(x for name, x in outputs.items() if name not in (ignore_keys or ()))
+        labels = tuple(batch[name] for name in self.label_names if name in batch)
+        return loss, embeddings, labels[0] if len(labels) == 1 else labels
 
     def _with_mask(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         """Accelerate fills the ranks' last batch with copies of the first samples, which must not become negatives."""
