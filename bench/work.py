@@ -5,6 +5,7 @@ views, twice as many), at full width. An exact one counts as three. Nothing runs
 """
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -78,6 +79,10 @@ def _gist(gather: Gather, query: Tensor, key: Tensor, guide_query: Tensor, guide
     return retrieval.dense_gist(query, key, guide_query, guide_key, 0.01)
 
 
+def _alone(formula: Callable[..., Tensor]) -> Formula:
+    return lambda gather, *inputs: formula(*inputs)
+
+
 class Row(NamedTuple):
     case: Case
     dense: Formula
@@ -88,6 +93,7 @@ class Row(NamedTuple):
     across_ranks: bool = False
 
 
+_CROSS_ENTROPY = dataclasses.replace(CASES["cross-entropy"], candidates_per_row=1)
 ROWS = {
     "InfoNCE": Row(CASES["info-nce"], _info_nce, 0.02),
     "InfoNCE, learnt temperature": Row(CASES["info-nce"], _info_nce, learnt=True),
@@ -95,6 +101,11 @@ ROWS = {
     "InfoNCE, B hard negatives": Row(retrieval.HARD_NEGATIVES, _info_nce),
     "InfoNCE, dot products": Row(CASES["info-nce-dot"], _dot_products),
     "InfoNCE, exact": Row(CASES["info-nce"], _info_nce, options={"precision": "exact"}),
+    "Cross-entropy": Row(_CROSS_ENTROPY, _alone(baselines.cross_entropy_loss)),
+    "Cross-entropy, frozen candidates": Row(
+        _CROSS_ENTROPY, _alone(baselines.cross_entropy_loss), frozen=("candidates",)
+    ),
+    "Distillation": Row(CASES["distillation"], _alone(baselines.distillation_loss)),
     "SigLIP": Row(CASES["siglip"], _siglip),
     "CLIP": Row(CASES["clip"], _clip, learnt=True),
     "CLIP, workspace of 2 GiB": Row(CASES["clip"], _clip, options={"workspace": 2 * 2**30}, learnt=True),
@@ -104,7 +115,7 @@ ROWS = {
     "GTE's four directions": Row(retrieval.GTE, _gte),
     "Both directions, B hard negatives": Row(retrieval.BOTH_DIRECTIONS, _both_directions),
     "GIST, with a guide half as wide": Row(retrieval.GIST, _gist),
-    "NT-Xent at t = 0.02": Row(CASES["nt-xent"], lambda _, *views: baselines.nt_xent_loss(*views), 0.02),
+    "NT-Xent at t = 0.02": Row(CASES["nt-xent"], _alone(baselines.nt_xent_loss), 0.02),
 }
 
 

@@ -230,7 +230,11 @@ THREE, FOUR = torch.arange(3), torch.arange(4)
         ({"candidates": torch.ones(4, 7)}, ValueError, "anchors and candidates must have the same width"),
         ({"anchors": torch.ones(0, 8)}, ValueError, "anchors must have from 1"),
         ({"anchor_ids": THREE}, ValueError, "given together, got only anchor_ids"),
-        ({"anchor_ids": THREE, "candidate_ids": THREE}, ValueError, r"candidate_ids.*\(4,\), one per row of candidates"),
+        (
+            {"anchor_ids": THREE, "candidate_ids": THREE},
+            ValueError,
+            r"candidate_ids.*\(4,\), one per row of candidates",
+        ),
         ({"anchor_ids": THREE / 2, "candidate_ids": FOUR}, TypeError, "anchor_ids must have an integer dtype"),
         ({"candidate_weight": THREE}, ValueError, r"candidate_weight must have shape \(4,\)"),
         ({"candidate_weight": 1 - FOUR}, ValueError, "candidate_weight must be finite.*-1 at index 2"),

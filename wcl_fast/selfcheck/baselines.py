@@ -160,6 +160,20 @@ def logsumexp(anchors: Tensor, candidates: Tensor, temperature: float, reduction
     return sums.mean() if reduction == "mean" else sums
 
 
+def cross_entropy_loss(anchors: Tensor, candidates: Tensor, target: Tensor) -> Tensor:
+    anchors, candidates, counted = F.normalize(anchors) / 0.07, F.normalize(candidates), target >= 0
+    logits, target = anchors @ candidates.T, target.clamp_min(0)
+    sums = _sum((logits.float() if logits.dtype == torch.float16 else logits).exp_()).log()
+    losses = sums - (anchors * candidates.index_select(0, target)).sum(1, dtype=torch.float32)
+    return (losses * counted).sum() / counted.sum()
+
+
+def distillation_loss(anchors: Tensor, candidates: Tensor, teacher_0: Tensor, teacher_1: Tensor) -> Tensor:
+    wanted = ((F.normalize(teacher_0) / 0.07) @ F.normalize(teacher_1).T).softmax(1)
+    logits = (F.normalize(anchors) / 0.07) @ F.normalize(candidates).T
+    return -_sum(logits.log_softmax(1) * wanted).mean()
+
+
 def clip_loss(image: Tensor, text: Tensor, logit_scale: Tensor | float) -> Tensor:
     logits, positive = _towers(image, text, logit_scale)
     e = _exponentials(logits, views=1)

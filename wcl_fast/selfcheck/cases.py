@@ -17,6 +17,7 @@ from wcl_fast.selfcheck import baselines
 VIEWS, TOWERS, RETRIEVAL = ("z1", "z2"), ("image", "text"), ("query", "key")
 RECTANGLE = ("anchors", "candidates")
 STACKED = 3  # negatives for each query, or views of each sample, where an input is 3-D
+_TUPLES = ("guide", "values", "teacher")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Case:
     options: Mapping[str, Any] = field(default_factory=dict)
     scale: str | None = "temperature"  # the keyword that sets the temperature
     anchors_per_row: int = 2
+    candidates_per_row: int = 1  # in an input named "candidates"
     jumps: bool = False  # the gradient is discontinuous in the cosines of ordinary inputs
     per_batch: tuple[str, ...] = ()  # keywords that are tensors; the parts of a tuple are guide_0, guide_1 and so on
     stacked: str | None = None  # the input that is 3-D
@@ -52,8 +54,8 @@ class Case:
         return {**self.options, self.scale: temperature if self.scale == "temperature" else 1 / temperature}
 
     def __call__(self, inputs: Mapping[str, Any], temperature: float | Tensor | None = None, **options: Any) -> Tensor:
-        keywords = {name: x for name, x in inputs.items() if not name.startswith(("guide_", "values_"))}
-        for keyword in ("guide", "values"):
+        keywords = {name: x for name, x in inputs.items() if name.rpartition("_")[0] not in _TUPLES}
+        for keyword in _TUPLES:
             if parts := [x for name, x in inputs.items() if name.startswith(f"{keyword}_")]:
                 keywords[keyword] = parts
         if self.function == "positive_rank":
@@ -69,7 +71,7 @@ class Case:
         """Entries of the matrix of cosines."""
         if self.inputs[0] in ("z1", "b1", "embeddings"):
             return (self.anchors_per_row * batch) ** 2
-        keys = batch if self.options.get("in_batch", True) else 0
+        keys = self.candidates_per_row * batch if self.options.get("in_batch", True) else 0
         return batch * (keys + (STACKED if self.stacked else queue_size(batch) if "negatives" in self.inputs else 0))
 
     def unwritten(
@@ -104,14 +106,21 @@ class Case:
             return torch.randint(high, (rows,), generator=generator, device=device)
 
         made: dict[str, Tensor] = {}
+        columns = self.candidates_per_row * batch
+        sample: Any = 0
         for n, name in enumerate(self.inputs):
             rows = STACKED * batch if name == self.stacked else queue_size(batch) if name == "negatives" else batch
             if name == "labels":
                 made[name] = draw(max(2, batch // 3), rows) * 7 - 5
                 continue
+            if name == "candidate_bias":
+                made[name] = normal(columns).requires_grad_()
+                continue
             size = biased_width if biased_width and name in ("b1", "b2") and n >= 2 else width
             if n % 2 == 0:
                 sample = normal(5, size)[draw(5, rows)] + 0.4 * normal(rows, size) if clustered else 0
+            if name == "candidates":
+                rows, sample = columns, sample.repeat(self.candidates_per_row, 1) if clustered else 0
             x = (sample + (0.4 if clustered else 1) * normal(rows, size)) * normal(rows, 1).mul(0.5).exp()
             if not self.options.get("normalize", True):
                 x /= 2 * size**0.5  # dot products about as large as cosines
@@ -123,8 +132,10 @@ class Case:
             "mask": lambda: (draw(8, batch) > 0) | (torch.arange(batch, device=device) < 2),
             "ids": lambda: draw(max(2, batch), candidates) + 2**60,
             "anchor_ids": lambda: draw(max(2, batch), batch),
-            "candidate_ids": lambda: draw(max(2, batch), batch),
+            "candidate_ids": lambda: draw(max(2, batch), columns),
             "positive": lambda: draw(batch, batch),
+            "target": lambda: draw(columns, batch).where(torch.arange(batch, device=device) % 8 < 7, -100),
+            "teacher": lambda: normal(batch, biased_width or width).to(dtype),
             "values": lambda: normal(batch),
             "candidate_weight": lambda: draw(5, candidates) / 2,
             "beta": lambda: torch.ones((), device=device),
@@ -226,5 +237,36 @@ _WEIGHTED_SUM = replace(
 )
 SUMS = {case.name: case for case in (_SUM, _WEIGHTED_SUM)}
 
-LOSSES = PLAIN | FORMS | SUMS  # all that have a gradient
+# The losses of anchors and candidates. They have the keywords of the primitive, and not those of the other losses.
+_CROSS_ENTROPY = Case(
+    "cross-entropy",
+    "cross_entropy_loss",
+    "CrossEntropyLoss",
+    RECTANGLE,
+    anchors_per_row=1,
+    candidates_per_row=3,
+    per_batch=("target",),
+    widths=_ALSO_WIDE,
+)
+_BIASED_CROSS_ENTROPY = replace(
+    _CROSS_ENTROPY,
+    name="cross-entropy-biased",
+    inputs=(*RECTANGLE, "candidate_bias"),
+    options={"label_smoothing": 0.1},
+    per_batch=("target", "anchor_ids", "candidate_ids"),
+    widths=Case.widths,
+    is_form=True,
+)
+_DISTILLATION = Case(
+    "distillation",
+    "distillation_loss",
+    "DistillationLoss",
+    RECTANGLE,
+    anchors_per_row=1,
+    per_batch=("teacher_0", "teacher_1"),
+    widths=_ALSO_WIDE,
+)
+RECTANGLES = {case.name: case for case in (_CROSS_ENTROPY, _BIASED_CROSS_ENTROPY, _DISTILLATION)}
+
+LOSSES = PLAIN | FORMS | SUMS | RECTANGLES  # all that have a gradient
 CASES = LOSSES | {RANK.name: RANK}

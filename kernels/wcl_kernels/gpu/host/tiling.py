@@ -31,6 +31,8 @@ class Window(NamedTuple):
 def is_exact(request: Request, shapes: Shapes, regime: Regime) -> bool:
     """A "fast" call is exact too where float16's rounding would not average out: over few rows or few dimensions."""
     rows = request.layout.views * shapes.samples.total
+    if request.layout.targeted:  # here few anchors can be much work, so count that wider rows round less
+        rows *= min(shapes.width // 32, 4)
     if not request.layout.in_batch and shapes.negatives and shapes.pooled:
         rows = min(rows, shapes.negatives.total)
     few = rows < tiles.tuning.fast_from[regime.steep]
