@@ -13,7 +13,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     interpreter.install()
 
 from tests.support import DEVICE
-from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, RECTANGLES
 
 
 @pytest.fixture(params=PLAIN)
@@ -27,7 +27,7 @@ def form(request):
     return CASES[request.param]
 
 
-@pytest.fixture(params=PLAIN | FORMS)
+@pytest.fixture(params=PLAIN | FORMS | RECTANGLES)
 def any_case(request):
     return CASES[request.param]
 

@@ -2,10 +2,12 @@
 
 import copy
 import datetime
+import functools
 import itertools
 import json
 import sys
 import traceback
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -21,7 +23,7 @@ from bench.work import work_of
 from tests.losses.test_logsumexp import draw, rows
 from tests.support import DEVICE, assert_near, gradients, make, run
 from wcl_fast.selfcheck import accuracy
-from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, RECTANGLES
 from wcl_kernels import tiles
 
 RANK, WORLD = int(sys.argv[1]), int(sys.argv[2])
@@ -120,6 +122,65 @@ def three_products_of_its_own_rectangle(name, backend):
     options = {"backend": backend, "precision": "fast", "gather_distributed": True}
     work = work_of(lambda: CASES[name](mine, **options).backward())
     assert work.multiplications == 3 * sizes[RANK] * sum(sizes) * 320
+
+
+def many_candidates(name, backend, pooled=True, reduction="mean"):
+    """Each rank's targets are among its own candidates, and a rank may have candidates but no anchors."""
+    case, table = replace(CASES[name], candidates_per_row=1), (4, 3) if WORLD == 2 else (2, 3, 4)
+    inputs = make(case, sum(SIZES), 8)
+    of_table = ("candidates", "candidate_bias", "candidate_ids", "teacher_1")
+    mine = {
+        key: x if key in of_table and not pooled else x.split(table if key in of_table else SIZES)[RANK]
+        for key, x in inputs.items()
+    }
+    if "target" in inputs and pooled:
+        targets = [x.where(x < 0, x % size) for x, size in zip(inputs["target"].split(SIZES), table, strict=True)]
+        inputs["target"] = torch.cat([x.where(x < 0, x + sum(table[:rank])) for rank, x in enumerate(targets)])
+        mine["target"] = targets[RANK]
+    whole, mine = parity.copies(inputs, torch.float64), parity.copies(mine)
+    expected = case(whole, 0.3, backend="reference", reduction=reduction)
+    options = {"backend": backend, "reduction": reduction, "gather_distributed": True, "gather_candidates": pooled}
+    loss = case(mine, 0.3, **options)
+    expected.sum().backward()
+    loss.sum().backward()
+    times = 1 if reduction == "none" else WORLD
+    total = loss.detach().sum()
+    dist.all_reduce(total)
+    assert_near([total], [times * expected.sum()])
+    for key in case.trained:
+        found, wanted = mine[key].grad, times * whole[key].grad
+        if key in of_table and not pooled:
+            dist.all_reduce(found)
+        else:
+            wanted = wanted.split(table if key in of_table else SIZES)[RANK]
+        assert_near([found], [wanted])
+
+
+def ranks_in_a_corpus_of_all_ranks(backend):
+    queries, corpus = rows(sum(SIZES)).detach(), rows(5 * WORLD, seed=1).detach()
+    positive = torch.arange(sum(SIZES), device=DEVICE) % 5
+    starts = torch.cat([torch.full((size,), 5 * rank, device=DEVICE) for rank, size in enumerate(SIZES)])
+    expected = wcl_fast.positive_rank(queries, corpus, positive=positive + starts, backend="reference")
+    mine = queries.split(SIZES)[RANK], corpus.split(5)[RANK]
+    found = wcl_fast.positive_rank(
+        *mine, positive=positive.split(SIZES)[RANK], backend=backend, gather_distributed=True
+    )
+    assert expected.any() and torch.equal(found, expected.split(SIZES)[RANK])
+
+
+def bad_candidates_on_one_rank():
+    x, last = torch.ones(3, 4, device=DEVICE), int(RANK == WORLD - 1)
+    target, bias = torch.arange(3, device=DEVICE), torch.zeros(3, device=DEVICE)
+    cross_entropy = functools.partial(wcl_fast.cross_entropy_loss, x, x, gather_distributed=True)
+    for call, message in [
+        (lambda: cross_entropy(target + last), f"on rank {WORLD - 1}: target must be from 0 to 2"),
+        (lambda: cross_entropy(target, candidate_bias=bias[last:]), f"on rank {WORLD - 1}: candidate_bias must have"),
+        (lambda: cross_entropy(target, candidate_bias=bias if last else None), "candidate_bias must be given on every"),
+        (lambda: cross_entropy(target, candidate_bias=bias.requires_grad_(bool(last))), "candidate_bias must require"),
+        (lambda: wcl_fast.distillation_loss(x, x, (x, x[last:]), gather_distributed=True), r"on rank.*teacher\[1\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
 
 
 def same_error_everywhere():
@@ -300,6 +361,10 @@ def scenarios():
         yield "logsumexp", under_ddp, (CASES["logsumexp"], backend)
         yield "logsumexp-weighted", sums_over_all_ranks_candidates, (backend,)
         yield "rank", ranks_of_positives, (backend,)
+        yield "rank-in-corpus", ranks_in_a_corpus_of_all_ranks, (backend,)
+        for name in RECTANGLES:
+            yield name, many_candidates, (name, backend)
+            yield name, many_candidates, (name, backend, WORLD == 3, "none" if WORLD == 3 else "sum")
         yield "frozen", per_anchor, (CASES["clip"], backend, SIZES, 8, "exact", "image")
     for arguments in (("wcl", 64), ("supcon", 300)) if WORLD == 2 else (("clip", 300), ("nt-xent", 64)):
         yield "tiles", many_tiles, arguments
@@ -319,6 +384,7 @@ def scenarios():
     yield "queue", queues_of_each_ranks_own, ()
     yield "errors", same_error_everywhere, ()
     yield "errors", ranks_that_disagree, ()
+    yield "errors", bad_candidates_on_one_rank, ()
     yield "errors", second_derivative, ()
     yield "wcl", checked, ("wcl",)
     yield "triplet-semi-hard", checked, ("triplet-semi-hard",)

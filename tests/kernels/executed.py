@@ -11,12 +11,12 @@ import torch
 
 import wcl_fast
 from bench import parity
-from tests.losses import test_logsumexp, test_ties
+from tests.losses import test_logsumexp, test_many_candidates, test_ties
 from tests.ptx_runner import running
 from tests.support import assert_near, outputs
 from tests.support.text import text_pairs
 from wcl_fast.selfcheck.calls import LossCall
-from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, RANK, SUMS
+from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, SUMS
 from wcl_kernels import tiles
 from wcl_train.__main__ import main as wcl
 from wcl_train.training.metrics import read_metrics
@@ -78,10 +78,31 @@ def test_sums_of_tensor_cores_tie_with_the_positive(precision):
         test_ties.test_only_copies_tie("triton", precision, "main", "keys")
 
 
-def test_forms_rank():
-    inputs = RANK.make(100, 100)
+def test_sums_of_tensor_cores_do_not_mine_a_copy_of_the_positive():
     with executing():
-        assert torch.equal(RANK(inputs, backend="triton"), RANK(inputs, backend="reference"))
+        test_ties.test_a_copy_of_the_positive_is_not_mined("triton", "fast")
+
+
+@pytest.mark.parametrize("name", ["rank", "rank-in-corpus"])
+def test_forms_rank(name):
+    inputs = CASES[name].make(100, 100)
+    with executing():
+        assert torch.equal(CASES[name](inputs, backend="triton"), CASES[name](inputs, backend="reference"))
+
+
+@pytest.mark.parametrize(
+    ("name", "width"), [("cross-entropy", 100), ("cross-entropy-biased", 100), ("cross-entropy", 320)]
+)
+def test_targets(name, width):
+    check(name, 70, width)
+
+
+def test_targets_near_zero_and_at_a_scale_of_100():
+    with executing():
+        test_many_candidates.test_cross_entropy_keeps_its_digits_near_zero("triton", "fast", 128)
+        test_many_candidates.test_ignoring_every_target_gives_zeros("triton", 0.0)
+        test_many_candidates.test_distillation("triton", "fast", 128, 0.01, 0.01, 3.0, True)
+        test_many_candidates.test_distillation("triton", "fast", 128, 0.04, 0.025, 0.3, True)
 
 
 @pytest.mark.parametrize(("arch", "anchors"), [(90, 402), (80, 126)])

@@ -11,7 +11,8 @@ def passes(file, selection="", first_on_path=()):
 
 
 @pytest.mark.parametrize(
-    "group", ["test_losses", "test_forms", "test_sums", "test_wcl", "test_paths", "test_tuned", "test_kept"]
+    "group",
+    ["test_losses", "test_forms", "test_sums", "test_wcl", "test_paths", "test_tuned", "test_kept", "test_targets"],
 )
 def test_compiled_kernels_against_float64(group):
     passes("tests/kernels/executed.py", group)

@@ -7,9 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import DEVICE, assert_near
+import wcl_fast
+from tests.support import DEVICE, assert_near, make
 from wcl_fast import cross_entropy_loss, distillation_loss, positive_rank
 from wcl_fast.selfcheck.accuracy import tolerance
+from wcl_fast.selfcheck.cases import RECTANGLES
 from wcl_kernels import tiles
 from wcl_kernels.tiled import sweeps
 
@@ -212,6 +214,33 @@ def test_a_target_out_of_range_that_cannot_be_read_gives_nan(backend):
     with mock.patch("wcl_fast._call.validation._is_readable", return_value=False):
         losses = cross_entropy_loss(anchors, candidates, target, reduction="none", backend=backend)
     assert losses.isnan().nonzero().tolist() == [[1]]
+
+
+@pytest.mark.parametrize("name", RECTANGLES)
+def test_compiled_in_one_graph_with_changing_sizes(name, backend):
+    torch.compiler.reset()
+    case, t = RECTANGLES[name], torch.tensor(0.2, device=DEVICE, requires_grad=True)
+    compiled = torch.compile(lambda x: case(x, t, backend=backend), fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch in (9, 14):
+        inputs = make(case, batch, 16)
+        trained = [t, *(inputs[name] for name in case.trained)]
+        assert_near(*(with_gradients(loss, *trained) for loss in (compiled(inputs), case(inputs, t))))
+
+
+def test_ranks_in_a_corpus_compile_in_one_graph():
+    queries, corpus, positive = problem()
+    compiled = torch.compile(positive_rank, fullgraph=True, backend="aot_eager")
+    assert torch.equal(*(rank(queries, corpus, positive=positive) for rank in (compiled, positive_rank)))
+
+
+@pytest.mark.parametrize("name", RECTANGLES)
+def test_a_module_is_its_function_also_under_autocast(name):
+    case, inputs = RECTANGLES[name], make(RECTANGLES[name], 9, 16)
+    teacher = {"teacher": (inputs["teacher_0"], inputs["teacher_1"])} if "teacher_0" in inputs else {}
+    given = {name: x for name, x in inputs.items() if "teacher" not in name} | teacher
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found = getattr(wcl_fast, case.module)(0.2, **case.options)(**given)
+    assert_near([found], [case(inputs, 0.2)])
 
 
 ROWS, TABLE, TARGET = torch.ones(3, 4), torch.ones(5, 4), torch.tensor([0, 4, 1])

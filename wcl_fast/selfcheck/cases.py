@@ -225,6 +225,7 @@ FORMS = {
     )
 }
 RANK = Case("rank", "positive_rank", None, ("x1", "x2"), scale=None, anchors_per_row=1, frozen=("x1", "x2"))
+RANK_IN_CORPUS = replace(RANK, name="rank-in-corpus", per_batch=("positive",), is_form=True)
 
 # The primitive, over a square of pairs. It has no module, and its keywords are not those of the losses.
 _SUM = Case("logsumexp", "logsumexp", None, RECTANGLE, {"temperature": 0.07, "reduction": "mean"}, anchors_per_row=1)
@@ -269,4 +270,4 @@ _DISTILLATION = Case(
 RECTANGLES = {case.name: case for case in (_CROSS_ENTROPY, _BIASED_CROSS_ENTROPY, _DISTILLATION)}
 
 LOSSES = PLAIN | FORMS | SUMS | RECTANGLES  # all that have a gradient
-CASES = LOSSES | {RANK.name: RANK}
+CASES = LOSSES | {case.name: case for case in (RANK, RANK_IN_CORPUS)}
