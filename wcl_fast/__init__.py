@@ -47,7 +47,7 @@ from wcl_fast.modules import (
 from wcl_fast.selfcheck.checking import check
 from wcl_fast.selfcheck.tuning import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BiasAmplifyingLoss",

@@ -17,6 +17,16 @@ def test_the_loss_falls(name, capsys):
     assert losses[-1] < losses[0] - 0.2
 
 
+@pytest.mark.parametrize("name", ["retriever", pytest.param("distillation", marks=ONE_WORKER)])
+def test_held_out_recall_rises(name, monkeypatch, capsys):
+    if name == "distillation":
+        peer("sentence_transformers")
+    monkeypatch.setattr(sys, "argv", [name, "--sentences", "300"])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    recalls = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert recalls[-1] > recalls[0] + 0.2
+
+
 @ONE_WORKER
 def test_fine_tuning_text_embeddings(tmp_path, monkeypatch, capsys):
     package = peer("sentence_transformers")

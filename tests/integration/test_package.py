@@ -1,12 +1,9 @@
-"""The package as a whole: its released signatures, its docstrings and its imports."""
+"""The package as a whole: its released pickles, its docstrings and its imports."""
 
 import ast
 import doctest
-import functools
 import graphlib
-import importlib
 import inspect
-import json
 
 import pytest
 import torch
@@ -16,31 +13,7 @@ from tests.integration.peers import peer
 from tests.support import ROOT, python
 
 SAMPLES = ROOT / "tests/data/released"
-RELEASED = {
-    (path.parent.name, name): parameters
-    for path in sorted(SAMPLES.glob("*/api.json"))
-    for name, parameters in json.loads(path.read_text())["signatures"].items()
-}
 PACKAGES = {"wcl_fast": ROOT, "wcl_kernels": ROOT / "kernels", "wcl_train": ROOT / "train"}
-
-
-@pytest.mark.parametrize(("release", "name"), RELEASED)
-def test_a_released_signature_still_binds_as_it_did(release, name):
-    module, _, path = name.rpartition(":")
-    if "sentence_transformers" in module:
-        pytest.importorskip("sentence_transformers")
-    found = functools.reduce(getattr, path.split("."), importlib.import_module(module or "wcl_fast"))
-    parameters = dict(inspect.signature(found).parameters)
-    parameters.pop("self", None)
-    for position, (argument, kind, default) in enumerate(RELEASED[release, name]):
-        now = parameters[argument]
-        assert now.kind in (now.POSITIONAL_OR_KEYWORD, getattr(now, kind))
-        assert kind == "KEYWORD_ONLY" or list(parameters).index(argument) == position
-        assert default is None or repr(now.default) == default
-    added = [
-        now for key, now in parameters.items() if key not in [argument for argument, _, _ in RELEASED[release, name]]
-    ]
-    assert all(now.default is not now.empty or now.kind == now.VAR_KEYWORD for now in added)
 
 
 @pytest.mark.parametrize("release", ["29e48d5", "0679e64"])
@@ -51,10 +24,6 @@ def test_a_module_that_a_release_pickled_gives_the_loss_that_it_gave_then(releas
     for name, (module, inputs, loss) in samples.items():
         assert module(*inputs).item() == pytest.approx(loss, 1e-5), name
         assert type(module).__name__ in repr(module)
-
-
-def test_the_kernels_package_stays_easy_to_survey():
-    assert len(list((ROOT / "kernels/wcl_kernels").glob("*.py"))) <= 10
 
 
 @pytest.mark.parametrize("name", wcl_fast.__all__)

@@ -11,6 +11,7 @@ import wcl_fast
 from bench import parity
 from tests.support import DEVICE, assert_near, gradients, make, run
 from wcl_fast.selfcheck.cases import CASES
+from wcl_kernels import tiles
 
 every_backend = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 
@@ -119,3 +120,17 @@ def test_a_nan_anchor_is_never_ranked_first(backend):
     query = x.clone()
     query[1] = math.nan
     assert (wcl_fast.positive_rank(query, x, backend=backend) == 0).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("name", ["supcon", "clip-same-id", "wcl-distance"])
+def test_by_default_rows_that_have_drawn_together_keep_their_gradient_under_autocast(name):
+    case, generator = CASES[name], torch.Generator().manual_seed(0)
+    classes, centres = torch.arange(64, device=DEVICE) % 4, torch.randn(4, 64, generator=generator).to(DEVICE)
+    inputs = make(case, 64, 64) | {key: classes for key in ("labels", "ids") if key in (*case.inputs, *case.per_batch)}
+    for key in case.frozen or case.trained:  # WCL's biased encoder has one centre
+        inputs[key].detach().normal_(0, 0.01, generator=generator).add_(centres[0 if case.frozen else classes])
+    expected = run(case, parity.copies(inputs, torch.float64), 0.07, backend="reference")
+    with torch.autocast(DEVICE, torch.bfloat16), tiles.tuned(fast_from=(0, 0)):
+        default, rounded = (run(case, inputs, 0.07, backend="triton", precision=each) for each in ("auto", "fast"))
+    assert_near(default, expected, 2e-3)
+    assert parity.relative(rounded[1], expected[1]) > 1e-2

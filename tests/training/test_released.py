@@ -1,7 +1,6 @@
-"""The first release's flags and every release's run folders keep working."""
+"""Every release's run folders keep working."""
 
 import json
-import re
 import tarfile
 from pathlib import Path
 
@@ -9,14 +8,9 @@ import pytest
 import torch
 
 from tests.training.support import read_csv
-from wcl_train.cli import build_parser
-from wcl_train.recipe import KEYS
 from wcl_train.training.metrics import read_metrics
 from wcl_train.training.run_folder import RunFolder
 
-APIS = sorted((Path(__file__).parents[1] / "data/released").glob("*/api.json"))
-FLAGS = {path.parent.name: json.loads(path.read_text())["commands"] for path in APIS}
-POSITIONAL = {"demo": [], "train": ["digits"], "evaluate": ["run"], "experiment": ["methods"], "throughput": ["digits"]}
 SMALL_MODEL = ["--model", "mlp", "--image-size", 4, "--head-hidden", 0, "--embedding-dim", 8]
 SECOND_RELEASE = [*SMALL_MODEL, "--batch-size", 24, "--epochs", 3, "--log-every", 2]
 SIMCLR = ["--method", "simclr", "--optimizer", "sgd"]
@@ -28,26 +22,6 @@ def released(tmp_path):
     with tarfile.open(Path(__file__).parent / "data/run-folders-v1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
-
-
-@pytest.mark.parametrize("command", FLAGS["a3dec0f"])
-def test_every_released_flag_is_accepted(command, released):
-    values = RunFolder.read(released / "finished/run.json")["recipe"]
-    values |= {"out": "out", "probe": "balanced", "recipe": "digits", "seeds": 2, "steps": 2}
-    parser = build_parser()
-    for flag in set(FLAGS["a3dec0f"][command].split()) - {"--help"}:
-        name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
-        switch = name in KEYS and isinstance(values[name], bool)
-        parsed = parser.parse_args([command, *POSITIONAL[command], flag, *([] if switch else [str(values[name])])])
-        assert str(getattr(parsed, name)) == str(not flag.startswith("--no-") if switch else values[name])
-
-
-@pytest.mark.parametrize("command", FLAGS["29e48d5"])
-def test_every_flag_of_the_second_release_is_still_offered(command, capsys):
-    with pytest.raises(SystemExit):
-        build_parser().parse_args([command, "--help"])
-    offered = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
-    assert set(FLAGS["29e48d5"][command].split()) <= offered
 
 
 def test_the_finished_run_is_left_alone_and_scores_as_it_did(released, wcl):

@@ -53,6 +53,11 @@ def complete(common: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
+def exact_by_default(common: Mapping[str, Any]) -> dict[str, Any]:
+    """For a formula in which ordinary training makes terms cancel, so that rounding must be asked for by name."""
+    return {**common, "precision": "exact"} if common.get("precision", "auto") == "auto" else dict(common)
+
+
 @constant_when_compiled
 def _allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -11,7 +11,7 @@ from wcl_fast import reference
 from wcl_fast._call import validation
 from wcl_fast._call.arguments import Guide, checked_call, refuse
 from wcl_fast._call.call import Logits
-from wcl_fast._call.keywords import Common
+from wcl_fast._call.keywords import Common, exact_by_default
 from wcl_fast._call.validation import Names, input_names
 from wcl_fast.losses import rectangle
 from wcl_fast.reference import PairWeight
@@ -80,9 +80,7 @@ def logsumexp(
         tensor([0.6931, 0.6931, 0.6931])
     """
     given = _Given(anchors, candidates, anchor_ids, candidate_ids, candidate_weight, positive, guide, values)
-    keywords = {"reduction": "none", **common}
-    if keywords.get("precision", "auto") == "auto":
-        keywords["precision"] = "exact"
+    keywords = exact_by_default({"reduction": "none", **common})
     try:
         _refuse_other_losses_options(common)
         _check(given, pair_weight)

@@ -12,7 +12,7 @@ from torch import Tensor
 from wcl_fast import reference
 from wcl_fast._call.arguments import Guide, checked_call
 from wcl_fast._call.call import Logits
-from wcl_fast._call.keywords import Common
+from wcl_fast._call.keywords import Common, exact_by_default
 from wcl_fast._call.validation import input_names
 from wcl_fast.reference import PairWeight
 from wcl_kernels.losses import hcl, softmax, wcl
@@ -60,7 +60,8 @@ def wcl_loss(
     """
     inputs = Inputs(z1, z2, guide_first=b1, guide_second=b2, mask=mask, ids=ids, weights=candidate_weight)
     options = {"temperature": temperature, "tau_plus": tau_plus, "difficulty": difficulty}
-    call = checked_call("wcl_loss", WCL_INPUTS, inputs, options, common)
+    keywords = common if difficulty == "similarity" else exact_by_default(common)  # 2 − 2·cos cancels near a collapse
+    call = checked_call("wcl_loss", WCL_INPUTS, inputs, options, keywords)
     t, tau_plus = call.options["temperature"], call.options["tau_plus"]
     if call.backend == "reference":
         return call.reduce(call.dense(reference.wcl, call.number(t), tau_plus, difficulty))

@@ -10,7 +10,7 @@ from wcl_fast._call import validation
 from wcl_fast._call.arguments import checked_call
 from wcl_fast._call.call import Call, Logits
 from wcl_fast._call.distributed import Spread
-from wcl_fast._call.keywords import Common
+from wcl_fast._call.keywords import Common, exact_by_default
 from wcl_fast._call.validation import input_names
 from wcl_kernels.losses import labelled
 from wcl_kernels.problem import ONE_SET, Inputs, Scalar
@@ -48,7 +48,8 @@ def supcon_loss(
         True
     """
     inputs = Inputs(embeddings, mask=mask, ids=labels)
-    call = checked_call("supcon_loss", LABELLED, inputs, {"temperature": temperature}, common, with_views=True)
+    keywords = exact_by_default(common)  # the positives' gradients cancel as a class becomes tight
+    call = checked_call("supcon_loss", LABELLED, inputs, {"temperature": temperature}, keywords, with_views=True)
     t, views = call.options["temperature"], 1
     if embeddings.dim() == 3:
         views = embeddings.shape[1]

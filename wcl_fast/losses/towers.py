@@ -7,7 +7,7 @@ from torch import Tensor
 from wcl_fast import reference
 from wcl_fast._call.arguments import Guide, checked_call, refuse
 from wcl_fast._call.call import Logits
-from wcl_fast._call.keywords import Common
+from wcl_fast._call.keywords import Common, exact_by_default
 from wcl_fast._call.validation import input_names
 from wcl_fast.losses import log_q
 from wcl_fast.losses.own_negatives import with_own_negatives
@@ -142,11 +142,12 @@ def clip_loss(
     """
     inputs = Inputs(image, text, mask=mask, ids=ids, weights=candidate_weight)
     options = {"logit_scale": logit_scale, "normalize": normalize, "same_id": same_id}
-    call = checked_call("clip_loss", IMAGE_AND_TEXT, inputs, options, common)
+    by_id = same_id == "positive" and ids is not None  # the gradients of several positives cancel as they draw together
+    call = checked_call("clip_loss", IMAGE_AND_TEXT, inputs, options, exact_by_default(common) if by_id else common)
     scale = call.options["logit_scale"]
     if call.backend == "reference":
         return call.reduce(call.dense(reference.clip, call.number(scale), normalize, same_id))
-    maths = labelled.CLIP_BY_ID if same_id == "positive" and ids is not None else softmax.SOFTMAX
+    maths = labelled.CLIP_BY_ID if by_id else softmax.SOFTMAX
     return call.fused(maths, BOTH_TOWERS, Logits(scale=scale, normalize=normalize))
 
 
