@@ -23,7 +23,7 @@ from torch import Tensor
 
 from bench.timing import measure
 from wcl_fast.integrations import sentence_transformers as ours
-from wcl_fast.selfcheck.accuracy import relative
+from wcl_fast.selfcheck.accuracy import require_near
 from wcl_fast.selfcheck.report import markdown
 
 Step = Callable[[], list[Tensor]]  # returns the loss and each column's gradient
@@ -59,9 +59,8 @@ def check_same(contenders: dict[str, Step]) -> None:
     (_, first), *others = contenders.items()
     expected = first()
     for name, step in others:
-        error = max(relative(found, wanted.double()) for found, wanted in zip(step(), expected, strict=True))
-        if not error <= 1e-3:
-            raise AssertionError(f"{name} computes another loss or gradient than ours: error {error:.2g}")
+        for found, wanted in zip(step(), expected, strict=True):
+            require_near(found, wanted, 1e-3, f"{name} computes another loss or gradient than ours")
 
 
 def peaks_mib(build: Callable[[], dict[str, Step]]) -> list[float]:

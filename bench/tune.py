@@ -6,116 +6,94 @@ run it with --no-ranking under the others. Timing the candidates is `bench.quali
 """
 
 import argparse
+import functools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from unittest import mock
 
 from bench import audit
 from bench.estimate import Step
+from bench.offline.compiler import Launch
 from bench.offline.host import counted_launches
 from bench.offline.model.step import ARCH, Parts
+from wcl_fast.selfcheck import tuner
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host.candidates import candidates, likeliest
-from wcl_kernels.gpu.host.tiling import Tiling
-from wcl_kernels.maths import Pass
-from wcl_kernels.problem import Sweep
+from wcl_kernels.instruments import watched
 from wcl_kernels.tiles import TileConfig
 
 LEAST_GAIN = 0.1  # of a sweep's time; the model cannot tell a smaller gap from none
 TABLE = Path(tiles.__file__).with_name("tiles.json")
 
-
-@contextmanager
-def recording_keys() -> Iterator[dict[str, list[str]]]:
-    """Maps the name of each sweep that is launched to its table keys."""
-    found: dict[str, list[str]] = {}
-    kernel_name = Tiling.kernel_name
-
-    def record(tiling: Tiling, direction: str, sweep_pass: Pass, sweep: Sweep) -> str:
-        name = kernel_name(tiling, direction, sweep_pass, sweep)
-        if keys := tiling.tile_keys(direction, sweep_pass, sweep):
-            found[name] = keys
-        return name
-
-    with tiles.tuned(), mock.patch.object(Tiling, "kernel_name", record):  # a new tuning has no plans yet
-        yield found
+Keys = tuple[str, ...]  # of a sweep in the table, the most specific first
 
 
-@contextmanager
-def _using(table: Mapping[str, TileConfig]) -> Iterator[dict[str, list[str]]]:
-    with mock.patch.object(tiles, "table", return_value=table), recording_keys() as keys:
-        yield keys
+def _sweeps(scenario: audit.Scenario, arch: int) -> list[tuple[Keys, Launch]]:
+    with watched() as planned:
+        compiled = audit.launches_of(scenario, arch)
+    return [(each.tile_keys, launch) for each, launch in zip(planned, compiled, strict=True) if each.tile_keys]
 
 
-def _estimate(table: Mapping[str, TileConfig], scenario: audit.Scenario) -> Parts:
+def _passes_audit(key: str, scenarios: Sequence[audit.Scenario]) -> bool:
+    sweeps = (launch for each in scenarios for keys, launch in _sweeps(each, ARCH) if keys[0] == key)
+    return not any(audit.faults(launch, "fast") for launch in sweeps)
+
+
+def _estimate(scenario: audit.Scenario) -> Parts:
     """Of the scenario at a large batch. Unless it takes the triangle, it sweeps as one of several ranks does."""
     t, learnt = audit.TEMPERATURES[scenario.temperature], scenario.temperature == "learnt"
-    with _using(table), tiles.tuned(triangle_from=0 if scenario.batch == "large" else 2**30):
+    with tiles.tuned(triangle_from=0 if scenario.batch == "large" else 2**30):
         workspace = 0 if scenario.batch == "large" else None
         return Step(scenario.case, scenario.width, t, learnt, workspace=workspace).estimate()
 
 
-def _users_of_keys(
-    table: Mapping[str, TileConfig], scenarios: Sequence[audit.Scenario]
-) -> dict[str, list[audit.Scenario]]:
-    """For the most specific key of each sweep, the scenarios that launch it."""
-    users = defaultdict(list)
-    for scenario in scenarios:
-        with counted_launches(ARCH), _using(table) as keys:
-            audit.run(scenario)
-        for specific, *_ in keys.values():
-            users[specific].append(scenario)
-    return users
+class ModelClock:
+    """The timing model's, for one sweep. It times the `workloads`, and audits all `users` of the sweep."""
+
+    def __init__(self, key: str, workloads: Sequence[audit.Scenario], users: Sequence[audit.Scenario]) -> None:
+        self.key, self.workloads, self.users = key, workloads, users
+        name = next(launch.name for keys, launch in _sweeps(workloads[0], ARCH) if keys[0] == key)
+        self.sweep_seconds = statistics.mean(_estimate(each)[name] for each in workloads) / 1e3
+
+    def step(self) -> None:
+        audit.launches_of(self.workloads[0], ARCH)
+
+    def seconds(self) -> float:
+        return statistics.mean(sum(_estimate(each).values()) for each in self.workloads) / 1e3
+
+    def least_gain(self, seconds: float) -> float:
+        return LEAST_GAIN * self.sweep_seconds
+
+    def passes(self) -> bool:
+        return _passes_audit(self.key, self.users)
 
 
-def _first_of(source: Mapping[str, TileConfig], keys: list[str]) -> TileConfig:
-    return next(source[key] for key in keys if key in source)
+def _contest(keys: Keys, users: Sequence[audit.Scenario]) -> list[tuner.Trial]:
+    """Among the likeliest tiles. The model has no time for one that breaks a rule of the audit."""
+    key, workloads = keys[0], list({user.case: user for user in users if user.batch in ("small", "large")}.values())
 
+    def is_sound(tile: TileConfig) -> bool:
+        with tiles.using({key: tile}):
+            return _passes_audit(key, workloads)
 
-def _passes(table: Mapping[str, TileConfig], key: str, scenarios: Sequence[audit.Scenario]) -> bool:
-    for scenario in scenarios:
-        with _using(table) as keys:
-            launches = audit.launches_of(scenario, ARCH)
-        if any(audit.faults(each, "fast") for each in launches if keys.get(each.name, [None])[0] == key):
-            return False
-    return True
-
-
-def choose(present: TileConfig, times: Mapping[TileConfig, float], sweep_time: float) -> list[TileConfig]:
-    """The tiles that are worth a change, the fastest first. `times` are of whole steps, and `sweep_time` a part."""
-    return sorted(
-        (tile for tile in times if times[present] - times[tile] >= LEAST_GAIN * sweep_time), key=times.__getitem__
-    )
-
-
-def _best_tile(table: dict[str, TileConfig], key: str, users: Sequence[audit.Scenario]) -> TileConfig | None:
-    """The fastest candidate that passes the audit, if that is clearly faster than the present tile."""
-    workloads = list({user.case: user for user in users if user.batch in ("small", "large")}.values())
     if not workloads:
-        return None
-    with _using(table) as keys:
-        audit.launches_of(workloads[0], ARCH)
-    name, present = next((name, _first_of(table, each)) for name, each in keys.items() if each[0] == key)
-    options = [tile for tile in likeliest(ARCH, key) if _passes(table | {key: tile}, key, workloads)]
-    times = {
-        tile: statistics.mean(sum(_estimate(table | {key: tile}, each).values()) for each in workloads)
-        for tile in (present, *options)
-    }
-    sweep_time = statistics.mean(_estimate(table, each)[name] for each in workloads)
-    shown = ", ".join(f"{tuple(tile)} {time - times[present] + sweep_time:.2f}" for tile, time in times.items())
-    print(f"{key}, estimated in ms, the present tile first: {shown}", flush=True)
-    return next((tile for tile in choose(present, times, sweep_time) if _passes(table | {key: tile}, key, users)), None)
+        return []
+    return tuner.contest(ModelClock(key, workloads, users), ARCH, keys, filter(is_sound, likeliest(ARCH, key)))
 
 
 def rank(start: Mapping[str, TileConfig], scenarios: Sequence[audit.Scenario]) -> dict[str, TileConfig]:
-    table = dict(start)
-    for key, users in _users_of_keys(table, scenarios).items():
-        if tile := _best_tile(table, key, users):
-            print(f"{key} takes {tuple(tile)}", flush=True)
-            table[key] = tile
+    table, users = dict(start), defaultdict(list)
+    for scenario in scenarios:
+        with counted_launches(ARCH), tiles.using(table):
+            for keys in tuner.sweep_keys(functools.partial(audit.run, scenario)):
+                users[keys].append(scenario)
+    for keys in users:
+        with tiles.using(table):
+            trials = _contest(keys, users[keys])
+        if trials:
+            print(tuner.Tuned("These times are estimates.\n", ARCH, trials=trials), flush=True)
+        table |= tuner.winners(trials)
     return table
 
 
@@ -125,20 +103,18 @@ def fit(arch: int, start: Mapping[str, TileConfig], scenarios: Sequence[audit.Sc
     settled = set(start)
     for scenario in scenarios:
         while True:
-            with _using(table) as keys:
-                launches = audit.launches_of(scenario, arch)
-            # Several kernels can share a name and a tile, such as the backward sweeps of two towers.
-            failing = {
-                each.name: each for each in launches if each.name in keys and audit.faults(each, scenario.precision)
-            }
+            with tiles.using(table):
+                sweeps = _sweeps(scenario, arch)
+            # Several kernels can share their keys and a tile, such as the backward sweeps of two towers.
+            failing = {keys: launch for keys, launch in sweeps if audit.faults(launch, scenario.precision)}
             if not failing:
-                settled |= {each[-1] for each in keys.values()}
+                settled |= {keys[-1] for keys, _ in sweeps}
                 break
             changes = {}
-            for name, launch in failing.items():
+            for keys, launch in failing.items():
                 found = audit.faults(launch, scenario.precision)
-                specific, *_, general = keys[name]
-                options, current = candidates(arch, general), _first_of(table, keys[name])
+                specific, *_, general = keys
+                options, current = candidates(arch, general), next(table[key] for key in keys if key in table)
                 smaller = [tile for tile in options if tile.rows * tile.columns < current.rows * current.columns]
                 later = options[options.index(current) + 1 :] if current in options else smaller
                 if audit.fits(launch):  # fewer stages free shared memory, but no registers

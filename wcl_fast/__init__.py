@@ -44,8 +44,8 @@ from wcl_fast.modules import (
     SupConLoss,
     WCLLoss,
 )
-from wcl_fast.selfcheck.checking import check
-from wcl_fast.selfcheck.tuning import tune
+from wcl_fast.selfcheck.judge import check
+from wcl_fast.selfcheck.tuner import tune
 
 __version__ = "0.3.0"
 

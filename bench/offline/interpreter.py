@@ -10,7 +10,7 @@ from wcl_kernels import tiles
 
 def set_up() -> None:
     _allow_runtime_loop_bounds()
-    tiles.tuning = dataclasses.replace(tiles.tuning, row_elements=2**15)  # its time goes by the number of blocks
+    tiles.adopt(row_elements=2**15)  # its time goes by the number of blocks
     # Triton works out whether each integer operation overflows, but looks at the answer only when debugging.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from bench.timing import implementations
 from bench.timing.measure import DEVICE, Workload
 from wcl_fast.selfcheck.cases import CASES, LOSSES, PLAIN
+from wcl_fast.selfcheck.tuner import ROUNDS
 from wcl_kernels import tiles
 
 Task = tuple[str, dict[str, Any]]  # a function of `steps`, and its arguments
@@ -57,17 +58,15 @@ def _races(workloads: list[Workload], timed: bool, tiny: bool) -> list[list[Task
     return [[*(task(name, work) for name in names(work)), *in_a_graph(work)] for work in workloads]
 
 
-def _trials(tiny: bool, timed: bool) -> list[list[Task]]:
+def _trials(tiny: bool, rounds: int) -> list[list[Task]]:
     """One group for each sweep of each workload. The workloads differ in the table keys that they use."""
     grid = [("wcl", 128, True, 3), ("wcl", 128, False, 2), ("siglip", 768, False, 1), ("nt-xent", 128, True, 2)]
     grid += [("info-nce", 768, False, 1), ("clip", 768, False, 3), ("wcl", 256, True, 3)]
+    batch, effort = 5 if tiny else 16384, {"most": 1 if tiny else 4, "rounds": rounds}
     return [
-        [
-            ("tile_trial", {"workload": work, "triangle": triangle, "sweep": sweep, "candidate": n, "timed": timed})
-            for n in range(-1, 1 if tiny else 4)
-        ]
+        [("tile_trials", {"workload": work, "triangle": triangle, "sweep": sweep, **effort})]
         for case, width, triangle, sweeps in grid[: 1 if tiny else None]
-        for work in [Workload(case, 5 if tiny else 16384, width, "float16")]
+        for work in [Workload(case, batch, width, "float16")]
         for sweep in range(sweeps)
     ]
 
@@ -96,7 +95,7 @@ def stages(tiny: bool) -> list[Stage]:
         return [
             Stage("parity", "parity", 1, _joined(wcl_parity + parity)),
             Stage("benchmarks", "benchmarks", 1, _joined([[surroundings], *races]), False),
-            Stage("tile sweep", "sweep", 1, _joined(_trials(True, False)), False),
+            Stage("tile sweep", "sweep", 1, _joined(_trials(tiny, 1)), False),
         ]
     timings = [task for group in _races(headline, True, False) for task in group]
 
@@ -114,6 +113,6 @@ def stages(tiny: bool) -> list[Stage]:
         Stage("the other parity checks", "parity", 0.6, parity),
         Stage("our other benchmarks", "benchmarks", 0.4, [ours], False),
         Stage("the other baselines", "benchmarks", 0.6, [others], False),
-        Stage("compiling the candidate tiles", None, 0.5, _trials(False, False)),
-        Stage("tile sweep", "sweep", 1, _joined(_trials(False, True)), False),
+        Stage("compiling the candidate tiles", None, 0.5, _trials(tiny, 0)),
+        Stage("tile sweep", "sweep", 1, _joined(_trials(tiny, ROUNDS)), False),
     ]

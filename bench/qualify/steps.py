@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,14 +11,13 @@ from torch import Tensor
 from bench import parity
 from bench.timing import measure
 from bench.timing.measure import DEVICE, Outputs, Record, Workload
-from wcl_fast.selfcheck import tuning
+from wcl_fast import check
+from wcl_fast.selfcheck import tuner
 from wcl_fast.selfcheck.cases import CASES, RANK, moved
+from wcl_fast.selfcheck.recording import record
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
 from wcl_kernels.gpu.host.candidates import candidates
-from wcl_kernels.tiles import TileConfig
-
-TILE_ERROR = 2e-3  # between two tilings in "fast" precision, whose half-precision gradients round apart
 
 
 def environment(size: int | None) -> Record:
@@ -35,21 +33,22 @@ def _inputs(case: str, batch: int, width: int, t: float, dtype: str = "float32")
     return moved(CASES[case].make(batch, width, clustered=t >= 0.07, dtype=getattr(torch, dtype)), DEVICE)
 
 
+def _within_the_table(case: str, inputs: dict[str, Tensor], t: float | Tensor, **options: Any) -> Record:
+    """`check` in both precisions. These inputs are well conditioned, so no limit may be widened."""
+    errors = {}
+    for precision in ("fast", "exact"):
+        (report,) = check(CASES[case], inputs, t, backend="triton", precision=precision, **options).calls
+        over = [each for each in report.comparisons if not each.error <= each.table_limit]
+        if over or not report.ok:
+            raise AssertionError(f"{precision} with {options} exceeds the accuracy table: {over or 'not finite'}")
+        errors[precision] = {each.quantity: each.error for each in report.comparisons}
+    return errors
+
+
 def scalar_gradients(case: str, batch: int) -> Record:
     """The gradients of a learnable temperature, and of SigLIP's bias."""
-    inputs = _inputs(case, batch, 128, 0.01)
-    upstream = parity.clear_anchors(CASES[case], inputs, 0.2, "exact")
-
-    def gradients(dtype: torch.dtype, backend: str) -> tuple[Tensor, ...]:
-        t, bias = (torch.tensor(value, dtype=dtype, device=DEVICE, requires_grad=True) for value in (0.2, -10.0))
-        options = {"logit_bias": bias} if case == "siglip" else {}
-        losses = CASES[case](parity.copies(inputs, dtype), t, backend=backend, reduction="none", **options)
-        return torch.autograd.grad((losses * upstream).sum(), [t, *options.values()])
-
-    errors = list(map(parity.relative, gradients(torch.float32, "triton"), gradients(torch.float64, "reference")))
-    if not all(error <= parity.tolerance("exact", 0.2).gradient for error in errors):
-        raise AssertionError(f"relative errors {errors}")
-    return {"errors": errors}
+    inputs = _inputs(case, batch, 128, 0.01) | CASES[case].learnt_scalars(DEVICE)
+    return _within_the_table(case, inputs, torch.tensor(0.2, device=DEVICE, requires_grad=True))
 
 
 def accuracy(
@@ -68,36 +67,13 @@ def accuracy(
 
 def kept_cosines(case: str, batch: int) -> Record:
     """The mean loss of wide rows, with a workspace for none, some or all of the anchors."""
-    inputs, record = _inputs(case, batch, 768, 0.07), {}
-    loss = functools.partial(CASES[case], temperature=0.07)
-    expected = measure.outputs(functools.partial(loss, backend="reference"), parity.copies(inputs, torch.float64))
-    for precision, workspace in itertools.product(("fast", "exact"), (0, 3 * 2**20, None)):
-        found = measure.outputs(
-            functools.partial(loss, backend="triton", precision=precision, workspace=workspace), inputs
-        )
-        error = record[f"{precision}, {workspace}"] = max(
-            parity.relative(found[name], x) for name, x in expected.items()
-        )
-        if not error <= parity.tolerance(precision, 0.07).gradient:
-            raise AssertionError(f"{precision} with workspace={workspace} is off by {error:.2g}")
-    return record
-
-
-def _against_float64(case: str, inputs: dict[str, Tensor], upstream: Tensor) -> Record:
-    """No dense matrix fits here, so the yardstick is the torch back end."""
-    expected = parity.evaluate(CASES[case], parity.copies(inputs, torch.float64), 0.5, upstream, backend="torch")
-    record: Record = {}
-    for precision in ("fast", "exact"):
-        found = parity.evaluate(CASES[case], inputs, 0.5, upstream, backend="triton", precision=precision)
-        errors = parity.errors_between(found, expected, slice(None))
-        record[precision] = parity.hold(errors, parity.tolerance(precision, 0.5), precision)._asdict()
-    return record
+    inputs = _inputs(case, batch, 768, 0.07)
+    return {str(size): _within_the_table(case, inputs, 0.07, workspace=size) for size in (0, 3 * 2**20, None)}
 
 
 def large_batch(case: str, batch: int, width: int) -> Record:
     inputs = CASES[case].make(batch, width, clustered=True, device=DEVICE)
-    upstream = torch.randn(CASES[case].anchors_per_row * batch, device=DEVICE)
-    return {"pairs": CASES[case].pairs(batch)} | _against_float64(case, inputs, upstream)
+    return {"pairs": CASES[case].pairs(batch)} | _within_the_table(case, inputs, 0.5, reduction="none")
 
 
 def longest_chain(columns: int) -> Record:
@@ -106,7 +82,7 @@ def longest_chain(columns: int) -> Record:
     views = 1.6 + torch.randn(2, columns // 2, 128, generator=generator, device=DEVICE)  # a mean cosine of 0.72
     inputs = {name: x.requires_grad_() for name, x in zip(CASES["nt-xent"].inputs, views, strict=True)}
     with tiles.tuned(splits=1):
-        return {"columns": columns} | _against_float64("nt-xent", inputs, torch.ones(columns, device=DEVICE))
+        return {"columns": columns} | _within_the_table("nt-xent", inputs, 0.5, reduction="sum")
 
 
 def ranks(batch: int) -> Record:
@@ -143,19 +119,13 @@ def benchmark(implementation: str, workload: Sequence[Any], passes: str, timed: 
     return measure.benchmark(implementation, Workload(*workload), passes, timer)
 
 
-def tile_trial(workload: Sequence[Any], triangle: bool, sweep: int, candidate: int, timed: bool) -> Record:
-    """A whole step, with the `sweep`-th of its sweeps on its `candidate`-th tile. Candidate −1 is the table's own."""
-    work = Workload(*workload)
-    step = functools.partial(measure.outputs, functools.partial(CASES[work.case], backend="triton"), work.inputs())
+def tile_trials(workload: Sequence[Any], triangle: bool, sweep: int, most: int, rounds: int) -> Record:
+    """`tune`'s contest for the `sweep`-th sweep of a step, among its `most` likeliest tiles."""
+    work, arch = Workload(*workload), runtime.architecture()
     with tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30):
-        keys, arch, expected = list(tuning.sweep_keys(step)[sweep]), runtime.architecture(), step()
-        options = [*candidates(arch, keys[0]), tiles.choose(arch, keys)]
-        tile: TileConfig = options[candidate]
-        if triangle and keys[0].startswith("two-way") and tile.rows % tile.columns:
-            return {"skipped": "this tile would turn the triangle off"}
-        with tuning.using({keys[0]: tile}):
-            error = max(parity.relative(x, expected[name].double()) for name, x in step().items())
-            if not error <= TILE_ERROR:
-                raise AssertionError(f"{keys[0]} on {tile} changes the result by {error:.2g}")
-            seconds = tuning.median_seconds(step, torch.device(DEVICE), tuning.ROUNDS if timed else 1)
-    return {"arch": arch, "key": keys[0], "tile": tile, "seconds": seconds}
+        clock = tuner.GpuClock(record(CASES[work.case], [work.inputs()], {"backend": "triton"}).calls, rounds)
+        keys = tuner.sweep_keys(clock.step)[sweep]
+        trials = tuner.contest(clock, arch, keys, candidates(arch, keys[0])[:most])
+    if clock.failures:
+        raise AssertionError(f"a tile changes the result: {[each for each in trials if each.outcome == tuner.FAILED]}")
+    return {"arch": arch, "trials": [each._asdict() for each in trials]}

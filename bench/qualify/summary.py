@@ -13,7 +13,7 @@ from bench.timing import report
 from bench.timing.implementations import PEERS
 from bench.timing.measure import MIB, Record, Workload
 from wcl_fast.selfcheck.report import markdown
-from wcl_fast.selfcheck.tuning import is_worthwhile
+from wcl_fast.selfcheck.tuner import CHOSEN
 from wcl_kernels import tiles
 from wcl_kernels.tiles import TileConfig
 
@@ -52,22 +52,17 @@ def _targets(results: Sequence[Record]) -> str:
 
 
 def winners(records: Sequence[Record]) -> dict[str, dict[str, TileConfig]]:
-    """For each key whose own tile was timed, a candidate that clearly beats it."""
-    trials = [(r["arguments"]["candidate"], r["result"]) for r in records if "seconds" in r.get("result", {})]
     found: dict[str, dict[str, TileConfig]] = {}
-    for present in (trial for candidate, trial in trials if candidate < 0):
-        best = min((trial for _, trial in trials if trial["key"] == present["key"]), key=lambda trial: trial["seconds"])
-        if is_worthwhile(best["seconds"], present["seconds"]) and best["tile"] != present["tile"]:
-            found.setdefault(f"sm_{best['arch']}", {})[best["key"]] = TileConfig(*best["tile"])
+    for result in _results(records, "tile_trials"):
+        for trial in (each for each in result["trials"] if each["outcome"] == CHOSEN):
+            found.setdefault(f"sm_{result['arch']}", {})[trial["key"]] = TileConfig(*trial["tile"])
     return found
 
 
 def _excused(record: Record) -> bool:
-    """A candidate tile may not fit the chip, and a baseline may not run. But our dense formulas must agree with us."""
-    error, name = record["error"], record["arguments"].get("implementation", "triton")
-    if error.startswith("OutOfResources") and record["arguments"].get("candidate", -1) >= 0:
-        return True
-    return name in PEERS or (name != "triton" and not error.startswith("AssertionError"))
+    """A baseline may not run. But our dense formulas must agree with us."""
+    name = record["arguments"].get("implementation", "triton")
+    return name in PEERS or (name != "triton" and not record["error"].startswith("AssertionError"))
 
 
 def _left_out(tasks: Sequence[Task]) -> str:
@@ -102,12 +97,7 @@ def write(out: Path, notes: Sequence[str], tiny: bool, left_out: Mapping[str, Se
     lines += ["", "## Failures", "", *(f"- {line}" for line in failures or ["None."])]
     omitted = [f"- {stage}: {_left_out(tasks)}" for stage, tasks in left_out.items() if tasks]
     lines += ["", "## Left out", "", *(["A larger `--seconds` runs these.", "", *omitted] if omitted else ["Nothing."])]
-    lines += [
-        "",
-        "## Baselines and candidate tiles that did not run",
-        "",
-        *(f"- {line}" for line in remarks or ["None."]),
-    ]
+    lines += ["", "## Baselines that did not run", "", *(f"- {line}" for line in remarks or ["None."])]
     lines += ["", "## Benchmarks", "", report.ratio_table(timings), "", _targets(timings), "", "## Tiles", ""]
     lines += [f"- {key}: {list(tile)}" for each in better.values() for key, tile in each.items()] or ["No change."]
     (out / "summary.md").write_text("\n".join(lines) + "\n", "utf-8")

@@ -15,7 +15,7 @@ from torch import Tensor
 from bench.retrieval import WITH_COMPOSED
 from bench.timing import implementations
 from wcl_fast.selfcheck import timing
-from wcl_fast.selfcheck.accuracy import relative
+from wcl_fast.selfcheck.accuracy import require_near
 from wcl_fast.selfcheck.timing import MIB
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -107,8 +107,7 @@ def _check_same(name: str, workload: Workload, found: Outputs, backward: bool) -
     # Where the gradient jumps, rounding picks other negatives: the value stays, and the gradient does not.
     for key in ["loss"] if case.jumps else found:
         what, limit = ("loss", limits.loss) if key == "loss" else (f"gradient for {key}", limits.gradient)
-        if not (error := relative(found[key], expected[key].double())) <= limit:
-            raise AssertionError(f"{name} computes another {what} on {workload}: error {error:.2g}")
+        require_near(found[key], expected[key], limit, f"{name} computes another {what} on {workload}")
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

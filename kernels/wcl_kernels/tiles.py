@@ -44,6 +44,7 @@ class Tuning:
     tiles: Mapping[str, TileConfig] = field(default_factory=dict)  # by key, or "*" for every launch, ahead of the table
 
 
+# One for the whole process. Plans are cached by it, so it is never changed but replaced, and only by what follows.
 tuning = Tuning()
 
 
@@ -56,6 +57,17 @@ def tuned(**changes: Any) -> Iterator[None]:
         yield
     finally:
         tuning = before
+
+
+def using(changes: Mapping[str, TileConfig]) -> contextlib.AbstractContextManager[None]:
+    """Take these tiles, by key, while the context is open."""
+    return tuned(tiles={**tuning.tiles, **changes})
+
+
+def adopt(**changes: Any) -> None:
+    """Change `tuning` from now on."""
+    global tuning
+    tuning = replace(tuning, **changes)
 
 
 def padded_rows(rows: int) -> int:

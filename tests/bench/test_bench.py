@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from bench import profile, tune
+from bench import profile
 from bench.qualify import plan, steps, summary
 from bench.qualify import run as qualify
 from bench.timing import implementations, measure, report
 from bench.timing.measure import Workload
 from tests.support import DEVICE, ROOT, python
 from wcl_fast._call import backends
-from wcl_fast.selfcheck import baselines, timing
+from wcl_fast.selfcheck import baselines, timing, tuner
 from wcl_fast.selfcheck.cases import CASES, FORMS, RANK
 from wcl_kernels import tiles
 from wcl_kernels.tiled import plan as tiled
@@ -120,11 +120,11 @@ def test_the_full_plan_tries_only_sweeps_that_its_workloads_launch():
         tried = {trial["sweep"] for trial in trials if (trial["workload"], trial["triangle"]) == (work, triangle)}
         with (
             tiles.tuned(fast_from=(0, 0), triangle_from=0 if triangle else 2**30),
-            tune.recording_keys() as launched,
-            mock.patch("wcl_kernels.gpu.host.launch.Launch.__call__"),
+            mock.patch("wcl_kernels.gpu.host.launch.Launch.__call__", autospec=True) as launch,
             mock.patch("wcl_kernels.gpu.host.products.multiply_halves"),
         ):
             CASES[work.case](CASES[work.case].unwritten(work.batch, work.width), backend="triton").backward()
+        launched = {call.args[0].tile_keys for call in launch.mock_calls} - {()}
         assert tried and tried <= set(range(len(launched)))
 
 
@@ -178,7 +178,7 @@ def qualified_in(seconds, out, monkeypatch, task_seconds):
 
 def test_a_short_qualification_spends_its_time_on_wcl_and_says_what_it_left_out(tmp_path, monkeypatch):
     passed, finished = qualified_in(450, tmp_path, monkeypatch, task_seconds=18)
-    checks = [task for task in finished if task[0] not in ("benchmark", "environment", "tile_trial")]
+    checks = [task for task in finished if task[0] not in ("benchmark", "environment", "tile_trials")]
     assert not passed and checks[:-1] == plan._parity("wcl", tiny=False) and checks[-1][0] == "large_batch"
     timed = {(each["implementation"], each["workload"][:2]) for name, each in finished if name == "benchmark"}
     assert timed == {(name, ("wcl", n)) for name in ("triton", "dense", "compiled") for n in (256, 4096, 32768)}
@@ -200,13 +200,19 @@ def test_the_baselines_form_for_the_compiler_is_the_same_loss(name):
     torch.testing.assert_close(found, expected)
 
 
-def test_the_sweep_keeps_only_clear_winners():
-    def trial(candidate, key, rows, seconds):
-        result = {"arch": 90, "key": key, "tile": [rows, 64, 0, 8, 2], "seconds": seconds}
-        return {"arguments": {"candidate": candidate}, "result": result}
+def test_the_sweep_suggests_the_tuners_choice_and_fails_on_a_wrong_tile(monkeypatch):
+    def trials():
+        result = steps.tile_trials(Workload("nt-xent", 5, 128, "float16"), False, sweep=0, most=1, rounds=1)
+        return [json.loads(json.dumps({"step": "tile_trials", "result": result}))]
 
-    records = [trial(-1, "a", 128, 1), trial(0, "a", 64, 0.9), trial(-1, "b", 128, 1), trial(0, "b", 64, 0.99)]
-    assert summary.winners([*records, trial(0, "c", 64, 0.1)]) == {"sm_90": {"a": (64, 64, 0, 8, 2)}}
+    faster = tiles.TileConfig(16, 16, 0, 4, 2)
+    monkeypatch.setattr(steps, "candidates", lambda arch, key: [faster])
+    monkeypatch.setattr(tuner.GpuClock, "seconds", lambda _: 1 if faster in tiles.tuning.tiles.values() else 2)
+    (chosen,) = summary.winners(trials()).values()
+    assert list(chosen.values()) == [faster]
+    monkeypatch.setattr(tuner, "compare", lambda call: mock.Mock(ok=False))
+    with pytest.raises(AssertionError, match="a tile changes the result"):
+        trials()
 
 
 def test_the_cuda_only_helpers_against_pytorchs_signatures():

@@ -1,5 +1,7 @@
 """The timing model, on programs whose time is known, and the tuner's use of it."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from bench import estimate as command
@@ -9,6 +11,8 @@ from bench.offline.model.chip import H100
 from bench.offline.model.launch import Kernel, cost, estimate
 from bench.offline.model.step import trips_of
 from tests.support import python
+from wcl_fast.selfcheck import tuner
+from wcl_kernels import tiles
 from wcl_kernels.tiles import TileConfig
 
 PRODUCT = "HGMMA.64x128x16.F32 R24, R4, gdesc[UR4], R24, gsb0"  # 64 clocks of a scheduler's tensor core
@@ -85,7 +89,18 @@ def test_an_estimate_over_its_ceiling_is_reported(monkeypatch):
     assert problem.startswith("nt-xent, D = 128: an estimated 6.00 ms")
 
 
-def test_the_tuner_keeps_the_present_tile_unless_another_gains_a_tenth_of_the_sweep():
-    present, near, better, best = (TileConfig(128, columns, 0, 8, 3) for columns in (16, 32, 64, 128))
-    assert tune.choose(present, {present: 10.0, near: 9.7}, sweep_time=4.0) == []
-    assert tune.choose(present, {present: 10.0, near: 9.7, better: 9.5, best: 9.0}, sweep_time=4.0) == [best, better]
+@pytest.mark.parametrize(("times", "chosen"), [({32: 9.7}, None), ({32: 9.7, 64: 9.5, 128: 9.0, 256: 1.0}, 128)])
+def test_the_tuner_keeps_the_present_tile_unless_a_sound_one_gains_a_tenth_of_the_sweep(times, chosen, monkeypatch):
+    key, tile = "forward fast 128 one", lambda columns: TileConfig(128, columns, 0, 8, 3)
+
+    def columns():
+        return tiles.choose(90, [key]).columns
+
+    monkeypatch.setattr(tune, "likeliest", lambda arch, key: map(tile, times))
+    monkeypatch.setattr(tune.audit, "launches_of", lambda *_: [])
+    monkeypatch.setattr(tune, "_sweeps", lambda *_: [((key,), SimpleNamespace(name="sweep"))])
+    monkeypatch.setattr(tune.audit, "faults", lambda *_: ["spills"] * (columns() == 256))
+    monkeypatch.setattr(tune, "_estimate", lambda _: {"sweep": times.get(columns(), 10.0) - 6, "other": 6})
+    with tiles.using({key: tile(16)}):
+        trials = tune._contest((key,), [tune.audit.Scenario("nt-xent")])
+    assert tuner.winners(trials) == ({key: tile(chosen)} if chosen else {})

@@ -14,7 +14,7 @@ from torch import nn
 from bench.timing import measure
 from tests.support import DEVICE, assert_near
 from wcl_kernels import tiles
-from wcl_kernels.gpu.host.launch import watched
+from wcl_kernels.instruments import watched
 from wcl_kernels.tiled import sweeps
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -59,7 +59,7 @@ def one_warning(cause):
 def assert_rounding_does_not_cancel(ours, theirs, *leaves):
     """Under autocast the kernels round, and yet the gradient is the original's in float64. `ours` uses Triton."""
     given, precise = ([x.to(DEVICE, dtype).requires_grad_() for x in leaves] for dtype in (torch.float, torch.double))
-    with tiles.tuned(fast_from=(0, 0)), watched(launches := []):
+    with tiles.tuned(fast_from=(0, 0)), watched() as launches:
         with torch.autocast(DEVICE, torch.bfloat16):
             loss = ours(*given)
         found = torch.autograd.grad(loss, given)

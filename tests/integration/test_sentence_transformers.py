@@ -31,7 +31,7 @@ from tests.support import DEVICE, assert_near, python
 from tests.support.text import text_pairs
 from wcl_fast.selfcheck.recording import record
 from wcl_kernels import tiles
-from wcl_kernels.gpu.host.launch import watched
+from wcl_kernels.instruments import watched
 
 pytestmark = [ONE_WORKER, pytest.mark.filterwarnings("error:wcl_fast cannot fuse")]
 
@@ -89,7 +89,7 @@ def test_a_hardness_mode_is_fast_and_nearer_the_truth_than_the_original_under_au
     ours, theirs = from_embeddings("triton", hardness_mode="in_batch_negatives", hardness_strength=9.0)
     given = [x.to(DEVICE).requires_grad_() for x in text_pairs(200)]
     precise = [x.detach().double().requires_grad_() for x in given]
-    with tiles.tuned(fast_from=(0, 0)), torch.autocast(DEVICE, dtype), watched(launches := []):
+    with tiles.tuned(fast_from=(0, 0)), torch.autocast(DEVICE, dtype), watched() as launches:
         losses = ours(*given), theirs(*given)
     assert any(launch.rounds for launch in launches)
     found, rounded, true = (

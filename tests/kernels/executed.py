@@ -15,8 +15,8 @@ from tests.losses import test_logsumexp, test_many_candidates, test_ties
 from tests.ptx_runner import running
 from tests.support import assert_near, outputs
 from tests.support.text import text_pairs
-from wcl_fast.selfcheck.calls import LossCall
 from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN, SUMS
+from wcl_fast.selfcheck.loss_call import LossCall
 from wcl_kernels import tiles
 from wcl_train.__main__ import main as wcl
 from wcl_train.training.metrics import read_metrics

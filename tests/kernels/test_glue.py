@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from bench import audit, parity, tune
+from bench import audit, parity
 from bench.retrieval import WITH_COMPOSED
 from tests.support import DEVICE, ROOT, assert_near, make, run
 from wcl_fast.selfcheck.cases import CASES
@@ -63,11 +63,12 @@ def test_a_variants_key_covers_all_that_it_holds():
 def test_every_key_of_the_packaged_table_belongs_to_a_kernel():
     table, launched = json.loads(resources.files("wcl_kernels").joinpath("tiles.json").read_text()), set()
     settings = itertools.product(WITH_COMPOSED, (64, 256, 320), ("fast", "exact"), ("ordinary", "low"), audit.BATCHES)
-    with mock.patch.object(Launch, "__call__"), mock.patch.object(runtime, "architecture", return_value=90):
+    with (
+        mock.patch.object(Launch, "__call__", lambda launch, *_: launched.update(launch.tile_keys)),
+        mock.patch.object(runtime, "architecture", return_value=90),
+    ):
         for setting in settings:
-            with tune.recording_keys() as keys:
-                audit.run(audit.Scenario(*setting), DEVICE)
-            launched.update(*keys.values())
+            audit.run(audit.Scenario(*setting), DEVICE)
     assert {key for keys in table.values() for key in keys} - tiles.GENERAL_KEYS - launched == set()
 
 

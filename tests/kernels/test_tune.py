@@ -5,7 +5,7 @@ import torch
 
 import wcl_fast
 from tests.support import DEVICE
-from wcl_fast.selfcheck import timing, tuning
+from wcl_fast.selfcheck import timing, tuner
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
 from wcl_kernels.gpu.host.launch import Launch
@@ -40,8 +40,9 @@ def gpu(monkeypatch):
             Gpu.now += {FASTEST: 0.5, FASTER: 0.7, AS_FAST: 0.99}.get(tile, 1.0)
             arguments[self.kernel.arg_names.index("out")].mul_(1.01 if tile == Gpu.wrong else 1)
 
-    def median_seconds(step, device, original=tuning.median_seconds):
-        seconds = original(step, device, rounds=1)
+    def seconds_of_one_round(clock, original=tuner.GpuClock.seconds):
+        clock.rounds = 1
+        seconds = original(clock)
         if Gpu.tile == Gpu.luck:
             Gpu.luck = None
             return 0.1
@@ -49,10 +50,10 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(Launch, "__call__", launch)
     monkeypatch.setattr(timing, "clock", lambda device: lambda: Gpu.now)
-    monkeypatch.setattr(tuning, "median_seconds", median_seconds)
-    monkeypatch.setattr(tuning, "_obstacle", lambda call: "")
+    monkeypatch.setattr(tuner.GpuClock, "seconds", seconds_of_one_round)
+    monkeypatch.setattr(tuner, "_obstacle", lambda call: "")
     monkeypatch.setattr(
-        tuning, "candidates", lambda arch, key: [AS_FAST, TOO_LARGE, FASTER, FASTEST] * (key == BACKWARD)
+        tuner, "candidates", lambda arch, key: [AS_FAST, TOO_LARGE, FASTER, FASTEST] * (key == BACKWARD)
     )
     with tiles.tuned():
         yield Gpu

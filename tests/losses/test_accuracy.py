@@ -12,7 +12,7 @@ from bench import parity
 from tests.support import DEVICE, WITH_TEMPERATURE, assert_near, make, run
 from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
 from wcl_kernels import tiles
-from wcl_kernels.gpu.host.launch import watched
+from wcl_kernels.instruments import watched
 from wcl_kernels.tiled import sweeps
 
 
@@ -257,7 +257,7 @@ def test_the_plain_softmax_needs_no_maxima_down_to_a_temperature_of_0_015(name, 
     for x, sign in zip((inputs[name] for name in case.inputs), (1.0, side), strict=True):
         x.detach().copy_(F.normalize(x.detach()) + sign)
     upstream = torch.full((20 * case.anchors_per_row,), factor, device=DEVICE)
-    with watched(launches := []):
+    with watched() as launches:
         found = parity.evaluate(case, inputs, 0.015, upstream, backend=backend, precision="exact")
     assert not any("shifted" in launch.description for launch in launches)
     expected = parity.evaluate(case, parity.copies(inputs, torch.float64), 0.015, upstream, backend="reference")
@@ -265,7 +265,7 @@ def test_the_plain_softmax_needs_no_maxima_down_to_a_temperature_of_0_015(name, 
 
 
 def test_the_triangle_at_a_temperature_of_0_015():
-    with square_tiles(128), tiles.tuned(triangle_from=0, fast_from=(0, 0)), watched(launches := []):
+    with square_tiles(128), tiles.tuned(triangle_from=0, fast_from=(0, 0)), watched() as launches:
         parity.check(CASES["nt-xent"], make(CASES["nt-xent"], 165, 128, clustered=True), 0.015, "triton", "fast")
     assert any("two_way_exp_bounded" in launch.description for launch in launches)
 

@@ -14,7 +14,7 @@ from tests.support.text import text_pairs
 from wcl_fast import op
 from wcl_fast.selfcheck.cases import CASES
 from wcl_kernels import tiles
-from wcl_kernels.gpu.host.launch import watched
+from wcl_kernels.instruments import watched
 
 BATCH, WIDTH = 300, 264
 PART = 2 * 256 * 512  # bytes for 256 anchors against BATCH candidates, as the kernels pad them
@@ -143,7 +143,7 @@ def test_dot_products_are_nearer_the_truth_than_the_dense_formula_under_autocast
 
     precise = parity.copies(inputs, torch.float64)
     expected = results(dense(*precise.values()), precise)
-    with torch.autocast(DEVICE, dtype), watched(launches := []):
+    with torch.autocast(DEVICE, dtype), watched() as launches:
         ours, theirs = case(inputs, 0.1, backend="triton", reduction="none"), dense(*inputs.values())
     assert any(launch.rounds for launch in launches)
     for found, rounded, true in zip(results(ours, inputs), results(theirs, inputs), expected, strict=True):

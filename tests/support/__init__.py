@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from wcl_fast.selfcheck.accuracy import LEAST_SIZE, require_near
 from wcl_fast.selfcheck.cases import PLAIN, moved
 
 ROOT = Path(__file__).parents[2]
@@ -56,9 +57,7 @@ def outputs(case, inputs, t, **options):
 def assert_near(found, expected, tolerance=2e-5):
     """Each tensor is within `tolerance` of its counterpart, relative to that one's norm."""
     for a, b in zip(found, expected, strict=True):
-        assert a.shape == b.shape
-        error, size = (a.double() - b.double()).norm(), b.double().norm()
-        assert error <= tolerance * size + 1e-30, f"off by {error:.2g}, for {tuple(a.shape)} numbers of norm {size:.2g}"
+        require_near(a, b, tolerance, f"a result of shape {tuple(a.shape)}", least=LEAST_SIZE / (tolerance or 1))
 
 
 def python(*arguments, interpret=False, first_on_path=(), **variables):

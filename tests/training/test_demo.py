@@ -12,9 +12,9 @@ from PIL import Image
 
 import wcl_fast
 from wcl_fast.selfcheck import baselines
+from wcl_kernels.tiled import sweeps
 from wcl_train import demo
 from wcl_train.__main__ import main
-from wcl_train.demo import loss
 from wcl_train.recipe import Recipe
 from wcl_train.support.figures import group_colours
 from wcl_train.training.metrics import read_metrics
@@ -26,8 +26,8 @@ CPU = torch.device("cpu")
 def short_measurements(monkeypatch):
     # At 2048 the matrices are several times the tiles that the torch back end works in, so its memory must be lower.
     monkeypatch.setattr(demo, "BATCHES", {"cpu": (256, 2048), "cuda": (256, 2048)})
-    monkeypatch.setattr(loss, "TIMED_SECONDS", 1e-9)
-    monkeypatch.setattr(loss, "CHECKED_BATCH", 32)
+    monkeypatch.setattr(demo, "TIMED_SECONDS", 1e-9)
+    monkeypatch.setattr(demo, "CHECKED_BATCH", 32)
 
 
 def cells(out, start):
@@ -63,14 +63,14 @@ def test_the_demo_shows_the_loss_and_then_the_run_beside_an_untrained_encoder(wc
         assert len(Image.open(run / name).getcolors(1 << 24)) > 100
 
 
-def test_the_dense_formula_is_wcl_and_holds_three_matrices():
-    assert max(loss.relative_errors(baselines.wcl_loss, CPU)) < 1e-5
+def test_the_dense_formula_holds_three_matrices():
     matrix = 2048**2 * 4 / 2**20
-    assert 3 * matrix <= loss.measure_cost(baselines.wcl_loss, 1024, CPU).mebibytes < 3.5 * matrix
+    assert 3 * matrix <= demo._cost(baselines.wcl_loss, 1024, CPU).mebibytes < 3.5 * matrix
 
 
-def test_a_wrong_loss_shows_in_the_errors():
-    assert loss.relative_errors(lambda *x: 1.01 * wcl_fast.wcl_loss(*x), CPU) == pytest.approx((0.01, 0.01), rel=1e-3)
+def test_a_wrong_gradient_stops_the_demo(wcl, monkeypatch, tmp_path):
+    monkeypatch.setattr(sweeps, "backward_area", mock.Mock())
+    assert "The check FAILED" in wcl("demo", "--out", tmp_path, fails=True)
 
 
 def test_a_formula_that_runs_out_of_memory_is_said_to(monkeypatch, capsys, tmp_path):
@@ -83,7 +83,7 @@ def test_a_formula_that_runs_out_of_memory_is_said_to(monkeypatch, capsys, tmp_p
 
 @pytest.mark.parametrize("span", [1.1, 50, 5000])
 def test_the_ticks_of_the_cost_plot_are_plain_numbers(span, tmp_path):
-    costs = {"wcl_loss": {512: loss.Cost(14.5, 14.5), 4096: loss.Cost(14.5 * span, 14.5 * span)}}
+    costs = {"wcl_loss": {512: demo.Cost(14.5, 14.5), 4096: demo.Cost(14.5 * span, 14.5 * span)}}
     with mock.patch.object(Figure, "savefig", autospec=True, side_effect=Figure.savefig) as save:
         demo.plot_costs(costs, "", tmp_path / "loss.png")
     for axes in save.call_args.args[0].axes:
@@ -92,13 +92,13 @@ def test_the_ticks_of_the_cost_plot_are_plain_numbers(span, tmp_path):
 
 
 def test_the_memory_of_a_small_batch_is_its_own_and_not_a_first_calls():
-    small, larger = (loss.measure_cost(wcl_fast.wcl_loss, batch, CPU).mebibytes for batch in (33, 257))
+    small, larger = (demo._cost(wcl_fast.wcl_loss, batch, CPU).mebibytes for batch in (33, 257))
     assert 4 * small < larger < 16
 
 
 def test_other_settings_are_refused_before_anything_is_measured(wcl, tmp_path):
     wcl("train", "digits", "--epochs", 0, "--out", tmp_path)
-    with mock.patch.object(loss, "relative_errors") as measured:
+    with mock.patch.object(demo, "_show_loss") as measured:
         assert "holds a run with other settings" in wcl("demo", "--out", tmp_path, fails=True)
     measured.assert_not_called()
 

@@ -24,7 +24,16 @@ def tolerance(precision: str, temperature: float) -> Errors:
 
 def relative(found: Tensor, expected: Tensor, least: float = LEAST_SIZE) -> float:
     """‖found − expected‖ / ‖expected‖, with a divisor of at least `least`."""
-    return float((found.detach().double() - expected.detach()).norm() / expected.detach().norm().clamp_min(least))
+    found, expected = found.detach().double(), expected.detach().double()
+    return float((found - expected).norm() / expected.norm().clamp_min(least))
+
+
+def require_near(found: Tensor, expected: Tensor, limit: float, what: str, least: float = LEAST_SIZE) -> None:
+    """For a result that is not of one of our losses, such as a baseline's, and so is beyond `check`."""
+    if found.shape != expected.shape:
+        raise AssertionError(f"{what}: its shape is {tuple(found.shape)}, and not {tuple(expected.shape)}")
+    if not (error := relative(found, expected, least)) <= limit:
+        raise AssertionError(f"{what}: its relative error is {error:.2g}, over the limit of {limit:.2g}")
 
 
 def anchor_sizes(losses: Tensor, least: float = LEAST_SIZE) -> Tensor:

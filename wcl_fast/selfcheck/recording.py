@@ -16,7 +16,7 @@ from wcl_fast._call.call import Kind
 from wcl_fast._call.state import observers
 from wcl_fast.caching import graphs
 from wcl_fast.caching.state import RandomState, State
-from wcl_fast.selfcheck.calls import LossCall
+from wcl_fast.selfcheck.loss_call import LossCall
 
 
 class Recording(NamedTuple):

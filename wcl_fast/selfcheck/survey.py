@@ -13,7 +13,7 @@ from torch import Tensor
 from wcl_fast._call import backends
 from wcl_fast.selfcheck import timing
 from wcl_fast.selfcheck.cases import LOSSES, Case, moved
-from wcl_fast.selfcheck.checking import check
+from wcl_fast.selfcheck.judge import check
 from wcl_fast.selfcheck.report import Report, markdown, surroundings
 
 # Each is 8 past a power of two: the last tile is ragged, and the dense formula's rows stay aligned.

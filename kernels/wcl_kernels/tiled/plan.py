@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wcl_kernels import workspace
 from wcl_kernels.backend import Losses, Shards, Work
+from wcl_kernels.instruments import disturbance
 from wcl_kernels.maths import LOG2E, Pass, Value
 from wcl_kernels.problem import BySide, Inputs, Numbers, PerInput, Problem, Regime, Request, Shapes
 from wcl_kernels.tiled import sweeps
@@ -23,16 +23,6 @@ from wcl_kernels.tiled.prepare import prepare
 from wcl_kernels.tiled.tile import COLUMNS, ROWS, Context
 
 ROW_PADDING = 1
-
-
-class Disturbance(NamedTuple):
-    """Errors that `wcl_fast.check` puts in on purpose, to learn what rounding can do to a call."""
-
-    operands: Callable[[Tensor], Tensor] = torch.clone
-    first_slope: float = 1.0  # a factor
-
-
-disturbance: ContextVar[Disturbance | None] = ContextVar("disturbance", default=None)
 
 
 def padded_width(width: int) -> int:

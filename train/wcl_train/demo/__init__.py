@@ -1,20 +1,23 @@
 """`wcl demo`: what the fused loss saves, and then a short training run with it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import wcl_fast
 from wcl_fast._call.backends import resolve_backend
-from wcl_fast.selfcheck import baselines
+from wcl_fast.selfcheck import baselines, timing
+from wcl_fast.selfcheck.cases import CASES, moved
+from wcl_fast.selfcheck.judge import LOSS
 from wcl_train.data import Data, load_data
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.data.summary import report_data
-from wcl_train.demo import loss
-from wcl_train.demo.plots import Costs, plot_costs, plot_samples
+from wcl_train.demo.plots import Cost, Costs, plot_costs, plot_samples
 from wcl_train.errors import UserError, warn
 from wcl_train.evaluation import scores
 from wcl_train.evaluation.plots import write_weight_report
@@ -29,6 +32,8 @@ from wcl_train.training.models import Network, starting_network
 from wcl_train.training.run_folder import RunFolder
 from wcl_train.training.trainer import train
 
+WIDTH, CHECKED_BATCH = 128, 256
+TIMED_SECONDS = 0.5  # passes are repeated for this long
 # At the largest, the dense formula holds 0.75 GiB on a CPU and 12 GiB on a GPU.
 BATCHES = {"cpu": (512, 1024, 2048, 4096), "cuda": (1024, 2048, 4096, 8192, 16384)}
 BACKENDS = {"triton": "fused Triton kernels", "torch": "PyTorch, a tile at a time", "reference": "dense, for checking"}
@@ -95,25 +100,38 @@ def run_demo(recipe: Recipe, out: Path, world: World) -> None:
 def _show_loss(recipe: Recipe, device: torch.device) -> Costs:
     options: dict[str, Any] = {"backend": recipe.backend, "precision": recipe.precision}
     fused, backend = partial(wcl_fast.wcl_loss, **options), resolve_backend(recipe.backend, device, False)
-    print(f"1. The loss: wcl_fast.wcl_loss, on B pairs of {loss.WIDTH}-wide float32 embeddings\n")
+    print(f"1. The loss: wcl_fast.wcl_loss, on B pairs of {WIDTH}-wide float32 embeddings\n")
     print(f"Back end: {backend} ({BACKENDS[backend]}), precision {recipe.precision}, on {_device_name(device)}")
-    value, gradient = loss.relative_errors(fused, device)
-    print(
-        f"Relative error against the float64 reference at B = {loss.CHECKED_BATCH}: "
-        f"{value:.1e} in the loss, {gradient:.1e} in its gradient",
-        flush=True,
-    )
+    report = wcl_fast.check(fused, **_embeddings(CHECKED_BATCH, device))
+    if not report.ok:
+        raise UserError(f"wcl_loss is wrong on this device, so nothing is trained.\n\n{report}")
+    errors = {each.quantity: each.error for each in report.calls[0].comparisons}
+    gradient = max(error for quantity, error in errors.items() if quantity.startswith("gradient"))
+    figures = f"{errors[LOSS]:.1e} in the loss, {gradient:.1e} in its gradient"
+    print(f"Relative error against float64 at B = {CHECKED_BATCH}: {figures}", flush=True)
     if backend == "triton" and device.type != "cuda":
         print("Time and memory are not measured: without a GPU, Triton only simulates its kernels.")
         return {}
 
-    losses: dict[str, loss.Loss] = {"wcl_loss": fused, "dense formula": baselines.wcl_loss}
-    batches = BATCHES[device.type]
-    costs = {
-        name: {batch: loss.measure_cost(each, batch, device) for batch in batches} for name, each in losses.items()
-    }
+    losses: dict[str, Callable[..., Tensor]] = {"wcl_loss": fused, "dense formula": baselines.wcl_loss}
+    costs = {name: {n: _cost(loss, n, device) for n in BATCHES[device.type]} for name, loss in losses.items()}
     print(f"\nForward and backward, beside the dense formula in plain PyTorch:\n\n{_cost_table(costs).plain()}")
     return costs
+
+
+def _embeddings(batch: int, device: torch.device) -> dict[str, Tensor]:
+    return moved(CASES["wcl"].make(batch, WIDTH), device)
+
+
+def _cost(loss: Callable[..., Tensor], batch: int, device: torch.device) -> Cost | None:
+    """Of a forward and backward pass, beyond its inputs. None if the GPU runs out of memory."""
+    inputs = _embeddings(batch, device)
+    trained = [x for x in inputs.values() if x.requires_grad]
+    try:
+        cost = timing.cost(lambda: torch.autograd.grad(loss(**inputs), trained), device, TIMED_SECONDS)
+    except torch.OutOfMemoryError:
+        return None
+    return Cost(1000 * cost.seconds, (cost.peak_bytes or 0) / timing.MIB)
 
 
 def _cost_table(costs: Costs) -> Table:

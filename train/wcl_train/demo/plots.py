@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from matplotlib.ticker import LogLocator
 
 from wcl_train.data import Data
 from wcl_train.data.pipeline import plain_batches
-from wcl_train.demo.loss import Cost
 from wcl_train.evaluation.weights import MOST_ANCHOR_GROUPS
 from wcl_train.recipe import Recipe
 from wcl_train.support.figures import figure_file, panels_file, wrapped
+
+
+class Cost(NamedTuple):
+    milliseconds: float
+    mebibytes: float
+
 
 Costs = Mapping[str, Mapping[int, Cost | None]]  # by implementation, then by batch size
 SAMPLES = 8  # of each group

@@ -1,11 +1,12 @@
 """Launching a kernel whose grid and sizes a plan has already worked out."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from wcl_kernels.instruments import watchers
 
 # For the kernels around the sweeps, which memory limits. A multiply-add fused into the first step of a sum across
 # lanes would leave the lanes with different bits, and which of them a GPU keeps is not defined.
@@ -13,7 +14,6 @@ from torch import Tensor
 ROW_KERNEL = {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
 
 _NO_HOOKS = (None, None, None)  # what to tell the hooks, the hook before a launch, and the hook after it
-_watchers: list[list["Launch"]] = []
 
 
 def kernel_name(specialization: Any) -> str:
@@ -82,21 +82,11 @@ class Launch:
         return bool(self.tile_keys) and not self.fixed["VARIANT"].pairs.exact
 
     def __call__(self, *arguments: Any) -> None:
-        if _watchers and all(self.grid):
-            _watchers[-1].append(self)
+        if watchers and all(self.grid):
+            watchers[-1].append(self)
         if self.compiled is not None and not self.compiled.is_hooked():
             self.compiled.launch(self.grid, (*arguments, *self.last_arguments))
         elif all(self.grid):
             compiled = self.kernel[self.grid](*arguments, **self.fixed)
             if compiled is not None:  # the interpreter has nothing to keep
                 self.compiled = _Compiled(compiled)
-
-
-@contextlib.contextmanager
-def watched(launches: list[Launch]) -> Iterator[None]:
-    """While open, the list gains every launch of the process, as a backward pass runs on a thread of its own."""
-    _watchers.append(launches)
-    try:
-        yield
-    finally:
-        _watchers.pop()

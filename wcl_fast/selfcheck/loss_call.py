@@ -1,7 +1,6 @@
 """A recorded call of a loss, which can be run again on copies of its tensors."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ from torch import Tensor
 from wcl_fast._call.call import Kind
 from wcl_fast.caching.state import Autocast
 from wcl_fast.selfcheck.accuracy import LEAST_SIZE
+from wcl_kernels.gpu.host.launch import Launch
+from wcl_kernels.instruments import watched
 
 _NUMBERS = ("temperature", "logit_scale", "logit_bias", "beta")  # arguments that may be tensors of one element
 _PER_CANDIDATE = ("ids", "candidate_weight", "sampling_probability")  # they may go on over the extra negatives
@@ -24,6 +25,7 @@ class Result(NamedTuple):
     # Errors are relative to at least these. An error in a logarithm matters no more for its being near 0.
     least_loss: float = LEAST_SIZE
     least_anchor: float = LEAST_SIZE
+    launches: Sequence[Launch] = ()  # of the forward and backward pass
 
 
 @dataclass(frozen=True)
@@ -134,9 +136,9 @@ class LossCall:
         weights = torch.exp2(-(torch.arange(len(value), device=value.device) % 3).to(value.dtype)) * self.upstream
         return weights if self.counted is None else weights * self.counted.to(value.device)
 
-    def result(self, watched: contextlib.AbstractContextManager[Any] | None = None) -> Result:
-        """A call that needs no gradient is run again with one for its embeddings. `watched` leaves out other runs."""
-        with watched or contextlib.nullcontext():
+    def result(self) -> Result:
+        """A call that needs no gradient is run again with one for its embeddings."""
+        with watched() as launches:
             value, gradients = self.step()
             if not gradients:
                 wanting = _mapped(self.arguments, lambda name, x: x.detach().requires_grad_(_is_embedding(name, x)))
@@ -150,10 +152,10 @@ class LossCall:
         count = max(1, len(anchors))
         added = 1 if self.arguments.get("reduction", "mean") == "mean" else count
         if self.sums_only:
-            return Result(value, anchors, gradients, least_loss=added, least_anchor=1.0)
+            return Result(value, anchors, gradients, least_loss=added, least_anchor=1.0, launches=launches)
         # Losses of both signs can cancel in their sum, and their errors do not.
         cancelled = float(anchors.clamp_max(0).abs().sum()) * added / count
-        return Result(value, anchors, gradients, least_loss=max(cancelled, LEAST_SIZE))
+        return Result(value, anchors, gradients, least_loss=max(cancelled, LEAST_SIZE), launches=launches)
 
 
 def _is_embedding(name: str, x: Tensor) -> bool:

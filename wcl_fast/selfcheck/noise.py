@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wcl_fast.selfcheck.calls import LossCall, Result
-from wcl_kernels.tiled import plan as tiled
+from wcl_fast.selfcheck.loss_call import LossCall, Result
+from wcl_kernels.instruments import Disturbance, disturbed
 
 PROBES = 4
 FLOAT32_NOISE = 2.0**-23
@@ -50,16 +50,13 @@ class _Noise:
         return x + self.factor * noise
 
 
-def _disturbed(call: LossCall, disturbance: tiled.Disturbance) -> Result:
-    token = tiled.disturbance.set(disturbance)
-    try:
+def _disturbed(call: LossCall, disturbance: Disturbance) -> Result:
+    with disturbed(disturbance):
         return call.result()
-    finally:
-        tiled.disturbance.reset(token)
 
 
 def _noisy(call: LossCall, noise: _Noise) -> Result:
-    return _disturbed(call.with_embeddings(noise.on_embeddings), tiled.Disturbance(operands=noise.on_operands))
+    return _disturbed(call.with_embeddings(noise.on_embeddings), Disturbance(operands=noise.on_operands))
 
 
 def _combined(formula: Callable[..., Tensor], *results: Result) -> Result:
@@ -90,5 +87,5 @@ def with_shared_errors(call: LossCall, expected: Result, precision: str) -> Iter
     def scaled(size: float, moved: Result) -> Result:
         return _combined(lambda x, moved: x + (moved - x) * (size / step), expected, moved)
 
-    yield scaled(SHARED_ERROR["exact"], _disturbed(call, tiled.Disturbance(operands=lambda x: x * (1 + step))))
-    yield scaled(SHARED_ERROR[precision], _disturbed(call, tiled.Disturbance(first_slope=1 + step)))
+    yield scaled(SHARED_ERROR["exact"], _disturbed(call, Disturbance(operands=lambda x: x * (1 + step))))
+    yield scaled(SHARED_ERROR[precision], _disturbed(call, Disturbance(first_slope=1 + step)))

@@ -1,18 +1,20 @@
-"""Holding one call of a loss to its limits."""
+"""`wcl_fast.check`: holding each call of a loss to its limits."""
 
 import math
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from wcl_fast.selfcheck import accuracy, conditioning
+from wcl_fast.selfcheck import accuracy, noise
 from wcl_fast.selfcheck.accuracy import LEAST_SIZE, OVER_DENSE
-from wcl_fast.selfcheck.calls import LossCall, Result
-from wcl_fast.selfcheck.report import CallReport, Comparison
-from wcl_kernels.gpu.host.launch import Launch, watched
+from wcl_fast.selfcheck.loss_call import LossCall, Result
+from wcl_fast.selfcheck.recording import record
+from wcl_fast.selfcheck.report import CallReport, Comparison, Report
+from wcl_kernels.gpu.host.launch import Launch
 
 LOSS, WORST_ANCHOR = "loss", "worst anchor's loss"
 DENSE_SAMPLES = 64  # on so many, the float64 torch back end is itself checked against the dense formula
@@ -30,21 +32,46 @@ class _Allowance(NamedTuple):
     clear: Tensor  # the anchors whose losses neither jump nor magnify rounding
 
 
+def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Find out whether `loss(*args, **kwargs)` is right on this device, at this size and in this precision.
+
+    Each call of one of our losses that it makes is run forward and backward, and compared with float64 on the torch
+    back end, in memory linear in the batch. Gradients, memory banks, other buffers and the random state stay as they
+    were. If the loss gathers from other ranks, all of them must call this.
+
+    Args:
+        loss: One of our functions or modules, or any function or module that calls them.
+        *args, **kwargs: Its arguments. Pass a real batch, because a smaller one runs other kernels.
+
+    Returns:
+        A report. `ok` says whether every error is within its limit, and printing it shows what ran and each error.
+
+    Example:
+        >>> z1, z2, b1, b2 = torch.randn(4, 256, 128, requires_grad=True)
+        >>> report = wcl_fast.check(wcl_fast.wcl_loss, z1, z2, b1, b2, temperature=0.5)
+        >>> report.ok
+        True
+    """
+    calls, result = record(loss, args, kwargs)
+    finite = not (isinstance(result, torch.Tensor) and result.dim() == 0) or bool(result.isfinite())
+    with torch.inference_mode(False), torch.enable_grad():
+        return Report(tuple(map(compare, calls)), finite)
+
+
 def compare(call: LossCall) -> CallReport:
     """Errors within the accuracy table pass. Larger ones pass only if the formula's conditioning explains them."""
     expected = call.in_float64().result()
     if factor := _factor_for_float16(call, expected):
         call = replace(call, upstream=factor)
         expected = expected._replace(gradients={name: factor * x for name, x in expected.gradients.items()})
-    launches: list[Launch] = []
-    found = call.result(watched(launches))
-    precision = _precision(call, launches)
+    found = call.result()
+    precision = _precision(call, found.launches)
     report = CallReport(
         call=_described(call),
         device=call.first.device,
         backend=call.backend,
         precision="float64" if found.loss.dtype == torch.float64 else precision,
-        kernels=tuple(dict.fromkeys(launch.description for launch in launches)),
+        kernels=tuple(dict.fromkeys(launch.description for launch in found.launches)),
         comparisons=(),
     )
     if call.largest(not expected.loss.isfinite()):
@@ -110,7 +137,7 @@ def _errors(found: Result, expected: Result) -> dict[str, float]:
 def _allowance(call: LossCall, expected: Result, precision: str, reach: float) -> _Allowance:
     magnified, jumped = [], []
     slope, bend = torch.zeros_like(expected.anchors), torch.zeros_like(expected.anchors)
-    for probe in conditioning.probes(call.in_float64(), expected, precision, reach):
+    for probe in noise.probes(call.in_float64(), expected, precision, reach):
         magnified.append(_errors(probe.magnified, expected))
         jumped.append(_errors(probe.jumped, expected))
         slope = slope.maximum((probe.magnified.anchors - expected.anchors).abs())
@@ -122,7 +149,7 @@ def _allowance(call: LossCall, expected: Result, precision: str, reach: float) -
     steady = slope <= accuracy.tolerance(precision, call.temperature).anchor * sizes
 
     numbers = [_gradient_of(name) for name, x in expected.gradients.items() if x.numel() == 1]
-    with_shared = conditioning.with_shared_errors(call.in_float64(), expected, precision) if numbers else ()
+    with_shared = noise.with_shared_errors(call.in_float64(), expected, precision) if numbers else ()
     shared = [_errors(result, expected) for result in with_shared]
 
     def explained(name: str) -> float:
@@ -146,7 +173,7 @@ def _factor_for_float16(call: LossCall, expected: Result) -> float | None:
     return 2.0 ** min(24, math.floor(math.log2(256 / largest))) if 0 < largest < math.inf else None
 
 
-def _precision(call: LossCall, launches: list[Launch]) -> str:
+def _precision(call: LossCall, launches: Sequence[Launch]) -> str:
     """That of the products which really ran. A back end may decline "fast", and is then held to "exact"."""
     if call.backend == "triton":
         return "fast" if any(each.rounds for each in launches) else "exact"
