@@ -14,7 +14,7 @@ from wcl_train.errors import UserError
 from wcl_train.recipe import TWO_ENCODERS, Recipe
 from wcl_train.support.world import World
 from wcl_train.training.guided import guide_weight_loss, reversed_weight_loss
-from wcl_train.training.oracles import ORACLES
+from wcl_train.training.oracles import attribute_oracle_loss, group_oracle_loss
 
 # method: its loss, and the recipe keys that the loss takes under the same names
 LOSSES: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -27,7 +27,10 @@ LOSSES: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "margin-triplet": (wcl_fast.margin_triplet_loss, ("margin", "mining")),
     "reversed-weight": (reversed_weight_loss, ("temperature", "weight_strength")),
     "guide-weight": (guide_weight_loss, ("temperature", "weight_strength")),
+    "oracle-weight": (group_oracle_loss, ("temperature", "tau_plus")),
+    "attribute-oracle": (attribute_oracle_loss, ("temperature", "weight_strength")),
 }
+ORACLES = ("oracle-weight", "attribute-oracle")  # they also take the batch, for its groups
 DEBIASED = ("wcl", "dcl", "constant-weight", "oracle-weight", "hcl")
 
 
@@ -49,12 +52,10 @@ def contrastive_loss(
     recipe: Recipe, outputs: Sequence[Tensor], batch: Batch, ranks: int, reduction: str = "mean"
 ) -> Tensor:
     """The main encoder's loss."""
-    if recipe.method in ORACLES:
-        losses = ORACLES[recipe.method](recipe, outputs[0], batch)
-        return losses.mean() if reduction == "mean" else losses
     loss, keys = LOSSES[recipe.method]
     views = [view for output in outputs for view in output.chunk(2)]
-    return loss(*views, reduction=reduction, **_options(recipe, ranks, *keys))
+    given = [*views[:2], batch] if recipe.method in ORACLES else views
+    return loss(*given, reduction=reduction, **_options(recipe, ranks, *keys))
 
 
 def _options(recipe: Recipe, ranks: int, *keys: str) -> dict[str, Any]:

@@ -1,45 +1,46 @@
-"""Controls that are told each image's group, to show what a weight could gain. They are dense formulas."""
+"""Controls that are told each image's group, to show what a weight could gain.
 
-import math
+The guide of each is one-hot, so that a pair's `guide_cos` tells what its two images share.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import wcl_fast
+from wcl_fast import op
 from wcl_train.data.pipeline import Batch
-from wcl_train.recipe import Recipe
 
 
-def group_oracle(recipe: Recipe, output: Tensor, batch: Batch) -> Tensor:
-    """DCL's loss for each anchor, where a negative of another class with the anchor's attribute counts twice."""
-    weights = 1 + (~_agree(batch.labels) & _agree(batch.attributes))
-    margins, positive = _margins(output, recipe.temperature)
-    negatives = len(output) - 2
-    debiased = ((weights * margins.exp()).sum(1) - recipe.tau_plus * negatives) / (1 - recipe.tau_plus)
-    return torch.maximum(debiased, negatives * (-1 / recipe.temperature - positive).exp()).log1p()
+def group_oracle_loss(z1: Tensor, z2: Tensor, batch: Batch, **options: Any) -> Tensor:
+    """DCL, where a negative of another class with the anchor's attribute counts twice."""
+    guide = torch.cat([2 * _one_hot(batch.attributes), _one_hot(batch.labels)], 1)
+
+    def weight(pair: Any) -> Any:  # the attribute adds 0.8 to the cosine, and the class 0.2
+        return op.where((pair.guide_cos > 0.7) & (pair.guide_cos < 0.9), 2.0, 1.0)
+
+    return wcl_fast.debiased_loss(z1, z2, pair_weight=weight, guide=(guide, guide), **options)
 
 
-def attribute_oracle(recipe: Recipe, output: Tensor, batch: Batch) -> Tensor:
-    """NT-Xent for each anchor, where a negative has weight exp(k) if it shares the attribute, and otherwise exp(−k)."""
-    log_weights = torch.where(_agree(batch.attributes), recipe.weight_strength, -recipe.weight_strength)
-    margins, _ = _margins(output, recipe.temperature)
-    return F.softplus((margins + log_weights).logsumexp(1))
+def attribute_oracle_loss(
+    z1: Tensor, z2: Tensor, batch: Batch, *, temperature: float, weight_strength: float, reduction: str, **options: Any
+) -> Tensor:
+    """NT-Xent, where a negative has weight exp(k) if it shares the attribute, and otherwise exp(−k).
+
+    The two kinds are summed apart, because the ratio of their weights can exceed the range of float32.
+    """
+    z, guide = torch.cat([z1, z2]), _one_hot(batch.attributes).repeat(2, 1)
+    ids = torch.arange(len(z1), device=z.device).repeat(2)
+    options |= {"temperature": temperature, "guide": (guide, guide), "anchor_ids": ids, "candidate_ids": ids}
+    alike = wcl_fast.logsumexp(z, z, pair_weight=lambda pair: op.where(pair.guide_cos > 0.5, 1.0, 0.0), **options)
+    unlike = wcl_fast.logsumexp(z, z, pair_weight=lambda pair: op.where(pair.guide_cos > 0.5, 0.0, 1.0), **options)
+    positive = F.cosine_similarity(z1.float(), z2.float()).repeat(2) / temperature
+    losses = F.softplus(torch.logaddexp(alike + weight_strength, unlike - weight_strength) - positive)
+    return losses.mean() if reduction == "mean" else losses
 
 
-ORACLES = {"oracle-weight": group_oracle, "attribute-oracle": attribute_oracle}
-
-
-def _agree(values: Tensor) -> Tensor:
-    """For each pair of the stacked views, whether their images have the same value."""
-    return (values[:, None] == values).repeat(2, 2)
-
-
-def _margins(output: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each logit less the anchor's positive logit, with −∞ where a view is no negative, and the positive logits."""
-    pairs = len(output) // 2
-    with torch.autocast(output.device.type, enabled=False):
-        unit = F.normalize(output.float())
-        logits = unit @ unit.T / temperature
-    positive = (unit * unit.roll(pairs, 0)).sum(1) / temperature
-    own_views = _agree(torch.arange(pairs, device=output.device))
-    return (logits - positive[:, None]).masked_fill(own_views, -math.inf), positive
+def _one_hot(values: Tensor) -> Tensor:
+    """With a column for each value in this rank's batch."""
+    return F.one_hot(values.unique(return_inverse=True)[1]).float()
