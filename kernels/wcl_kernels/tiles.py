@@ -128,15 +128,13 @@ def read_table(text: str, source: str) -> dict[str, dict[str, TileConfig]]:
             words = key.split()
             if len(words) < 4 or " ".join(words[:4]) not in GENERAL_KEYS:
                 raise ValueError(f"{source}: keys begin like 'forward fast 128 two', got {key!r}")
-            if not _can_match(key.replace("biased_softplus", "softplus")):
+            if not _can_match(key):
                 warnings.warn(f"{source}: no kernel has the key {key!r}, so its tile is never used", stacklevel=2)
             for name, value, options in zip(TileConfig._fields, tile, allowed, strict=True):
                 if not isinstance(value, int) or value not in options:
                     raise ValueError(f"{source}: {name} of {key!r} must be one of {list(options)}, got {value!r}")
             if words[2] == "wide" and not tile.depth:
                 raise ValueError(f"{source}: depth of {key!r} must be above 0, as wide rows are streamed")
-        # Release 0.1 had a second name for SigLIP's forward pass.
-        tiles |= {key.replace("biased_softplus", "softplus"): tiles.pop(key) for key in list(tiles) if "biased_" in key}
     return table
 
 

@@ -182,7 +182,8 @@ def test_a_table_of_the_users_own(tmp_path, monkeypatch):
     path.write_text(json.dumps({"sm_90": {key: [64, 32, 0, 4, 2]}}), "utf-8-sig")
     assert tiles.choose(90, [key]) == (64, 32, 0, 4, 2) != tiles.choose(80, [key])
     path.write_text(json.dumps({"sm_90": {f"{key} biased_softplus shifted": [64, 32, 0, 4, 2]}}))
-    assert read(90)[f"{key} softplus shifted"] == (64, 32, 0, 4, 2)  # SigLIP's key in release 0.1
+    with pytest.warns(UserWarning, match="no kernel has the key"):  # SigLIP's key in release 0.1
+        assert read(90)
     for content, message in [
         ("<html>", "is not a tile table"),
         ({"h100": {}}, "named like 'sm_90'"),

@@ -87,7 +87,9 @@ def test_a_releases_table_still_chooses_its_tiles(release, monkeypatch, tmp_path
     monkeypatch.setattr(tiles, "users_table", tiles.users_table.__wrapped__)
     monkeypatch.setattr(runtime, "architecture", lambda: 90)
     case = CASES["wcl"]
-    with warnings.catch_warnings(action="error", category=UserWarning), tiles.tuned(triangle_from=0):
+    with warnings.catch_warnings(record=True, action="always") as caught, tiles.tuned(triangle_from=0):
         chosen = tiles.choose(90, tiles.keys("forward", "hinge", False, False, 128, 1))
         parity.check(case, make(case, 70, 100), 0.5, "triton", "fast")
     assert chosen == (64, 32, 0, 4, 2)
+    unused = {str(each.message).split("'")[1] for each in caught if each.category is UserWarning}
+    assert unused == {key for keys in table.values() for key in keys if "biased_softplus" in key}

@@ -85,7 +85,7 @@ def test_a_spreadsheets_copy_reads_the_same(form, waterbirds, celeba_kaggle):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: "<!DOCTYPE html><html>Quota exceeded</html>", "metadata.csv is an HTML page"),
+        (lambda text: "<!DOCTYPE html><html>Quota exceeded</html>", "no header with the columns"),
         (lambda text: "", "no header with the columns"),
         (lambda text: text.splitlines()[0], "has no rows"),
         (lambda text: text.replace(",place,", ",where,"), "no header with the columns img_filename, y, split, place"),
@@ -108,7 +108,7 @@ def test_celebas_failed_downloads_are_named(name, celeba):
     with pytest.raises(UserError, match=f"{name} has no row for 000024.jpg"):
         read("celeba", celeba)
     (celeba / name).write_text("\n<html><head><title>Quota exceeded</title></head></html>")
-    with pytest.raises(UserError, match=f"{name} is an HTML page"):
+    with pytest.raises(UserError, match=name):
         read("celeba", celeba)
 
 

@@ -103,15 +103,6 @@ def test_other_settings_are_refused_before_anything_is_measured(wcl, tmp_path):
     measured.assert_not_called()
 
 
-def test_an_earlier_releases_demo_is_shown_again(wcl, monkeypatch, tmp_path):
-    monkeypatch.setattr(demo, "_show_loss", lambda *_: {})
-    wcl("train", "digits", "--max-steps", 1, "--out", tmp_path)
-    encoder = (tmp_path / "encoder.pt").read_bytes()
-    assert "its similarity variant" in wcl("demo", "--max-steps", 1, "--out", tmp_path)
-    assert "earlier release's demo" in wcl.warnings[0]
-    assert (tmp_path / "encoder.pt").read_bytes() == encoder
-
-
 def test_a_group_is_drawn_in_the_colour_of_its_name():
     colours = group_colours(["0-4 on green", "0-4 on blue", "5-9 on green", "5-9 on blue"])
     assert len(set(colours)) == 4

@@ -2,7 +2,7 @@
 
 import json
 import math
-import sys
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -11,8 +11,8 @@ import torchvision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wcl_fast
+from tests.support import python
 from tests.training.support import TINY
-from wcl_train import __main__ as entry
 from wcl_train.data import augment, read_data
 from wcl_train.data.pipeline import Batch
 from wcl_train.errors import UserError
@@ -192,12 +192,15 @@ def test_weights_from_the_hub(monkeypatch, tmp_path):
         load_pretrained(ours, recipe)
 
 
-def test_without_the_extra_wcl_says_what_to_install(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "torchvision", None)
-    assert entry.main(["demo"]) == 1
-    error = capsys.readouterr().err
-    assert "(torchvision)" in error
-    assert "pip install 'wcl-fast[train]'" in error
+def test_without_the_extra_wcl_says_what_to_install():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["torchvision", "tqdm", "matplotlib", "PIL", "sklearn"]))
+from wcl_train.__main__ import main
+sys.stderr = sys.stdout
+assert main(["demo"]) == 1
+"""
+    assert re.search(r"not installed \(\w.*\).\n.*pip install 'wcl-fast\[train\]'", python("-c", script))
 
 
 def test_a_step_opens_its_nvtx_ranges(wcl, monkeypatch, tmp_path):

@@ -3,44 +3,25 @@
 import io
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
+
+import torch
 
 from wcl_train.errors import Stopped, UserError, is_out_of_memory
 
-TRAIN_EXTRA = (
-    "charset_normalizer",
-    "filelock",
-    "matplotlib",
-    "numpy",
-    "PIL",
-    "sklearn",
-    "tabulate",
-    "tensorboard",
-    "timm",
-    "torchvision",
-    "tqdm",
-)
 MICRO_BATCH = "--micro-batch N keeps the batch size, and sends only N images through the encoder at a time"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    missing = [name for name in TRAIN_EXTRA if find_spec(name) is None]
-    if missing:
-        print(
-            f"wcl: the training commands need packages that are not installed ({', '.join(missing)}).\n"
-            "Install the `train` extra: pip install 'wcl-fast[train]', or pip install '.[train]' in a checkout.",
-            file=sys.stderr,
-        )
-        return 1
-
-    import torch
-
-    from wcl_train.cli import run
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no reason to stop
     try:
+        from wcl_train.cli import run  # only here, as it needs the `train` extra
+
         run(argv)
+    except ModuleNotFoundError as error:
+        advice = "Install the `train` extra: pip install 'wcl-fast[train]', or pip install '.[train]' in a checkout."
+        print(f"wcl: a package for training is not installed ({error.name}).\n{advice}", file=sys.stderr)
+        return 1
     except (UserError, OSError) as error:
         print(f"wcl: error: {error}", file=sys.stderr)
         return 1

@@ -10,7 +10,7 @@ import torch
 from wcl_train.data import Data, load_data, load_whole_data
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.data.summary import report_data
-from wcl_train.demo import demo_recipe, run_demo
+from wcl_train.demo import run_demo
 from wcl_train.errors import UserError, warn
 from wcl_train.evaluation import embed as embedding
 from wcl_train.evaluation import scores
@@ -28,7 +28,7 @@ from wcl_train.training.run_folder import RunFolder
 
 
 def demo(out: Path, overrides: dict[str, Any]) -> None:
-    recipe = demo_recipe(out, RunFolder(out).kept_keys() | overrides)
+    recipe = load_recipe("demo", RunFolder(out).kept_keys() | overrides)
     with join_world(recipe.device) as world:
         run_demo(recipe, out, world)
 

@@ -18,13 +18,12 @@ from wcl_train.data import Data, load_data
 from wcl_train.data.pipeline import Pipeline
 from wcl_train.data.summary import report_data
 from wcl_train.demo.plots import Cost, Costs, plot_costs, plot_samples
-from wcl_train.errors import UserError, warn
+from wcl_train.errors import UserError
 from wcl_train.evaluation import scores
 from wcl_train.evaluation.plots import write_weight_report
 from wcl_train.evaluation.summary import verdict
 from wcl_train.evaluation.weights import BATCH_SIZE, analyse_weights
 from wcl_train.recipe import Recipe
-from wcl_train.recipe_files import load_recipe
 from wcl_train.support.tables import Entry, Table
 from wcl_train.support.world import World
 from wcl_train.training.methods import check_method
@@ -56,15 +55,6 @@ MEANING = """\
 The rest are test accuracies of a linear classifier on the encoder's features. Its worst group is poor when it leans
 on the bias, and the balanced classifier is told the groups. These vary by several points with --seed, so one run
 ranks no methods: `wcl experiment shortcut` compares them over seeds."""
-
-
-def demo_recipe(out: Path, overrides: dict[str, Any]) -> Recipe:
-    """Earlier releases trained the `digits` recipe, and a folder that holds their demo goes on with it."""
-    recipe, run = load_recipe("demo", overrides), RunFolder(out)
-    if run.holds(recipe) or not run.holds(earlier := load_recipe("digits", overrides)):
-        return recipe
-    warn(f"{out} holds an earlier release's demo, which is shown again. For today's, delete it or give another --out")
-    return earlier
 
 
 def run_demo(recipe: Recipe, out: Path, world: World) -> None:

@@ -25,9 +25,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8 text or CSV")
     if match.encoding == "cp1252":
         warn(f"{path} is not in UTF-8, so it was read as Windows-1252. If its names look wrong, save it as UTF-8")
-    if re.match(r"\s*<(!doctype|html|head|body|\?xml|!--)", text, re.IGNORECASE):
-        raise UserError(f"{path} is an HTML page, probably left by a failed download; download the file again")
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    return re.sub(r"\r+\n?", "\n", text)
 
 
 def composed(name: str) -> str:

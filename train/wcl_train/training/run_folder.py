@@ -69,10 +69,6 @@ class RunFolder:
                 "Choose another --out, or repeat its settings to continue it"
             )
 
-    def holds(self, recipe: Recipe) -> bool:
-        """Whether the folder has a run of `recipe` that got as far as a checkpoint."""
-        return self.manifest.is_file() and self._started() and not _changes(self.recipe(), recipe)
-
     def check_data(self, data: Data) -> str:
         """Refuse data that the run was not trained on. Returns the fingerprint that the run knows it by."""
         fingerprint = self.read(self.manifest, "data")["data"]
