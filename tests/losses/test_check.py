@@ -190,6 +190,29 @@ def test_losses_that_cancel_in_their_mean_are_no_false_alarm():
     assert check(CASES["bias-mean"], make(CASES["bias-mean"], 1032, 128)).ok
 
 
+ROWS = torch.arange(400, device=DEVICE)
+ORDERED = {
+    "sorted ids": ("logsumexp", {"anchor_ids": ROWS // 100, "candidate_ids": ROWS // 100}),
+    "one id but for a row": ("logsumexp", {"anchor_ids": (ROWS == 9).long(), "candidate_ids": (ROWS == 9).long()}),
+    "leading weights of 0": ("logsumexp", {"candidate_weight": (ROWS >= 100).float()}),
+    "sorted ids of views": ("nt-xent", {"ids": ROWS // 100}),
+    "sorted labels": ("supcon", {"labels": ROWS // 100}),
+    "labels that repeat late": ("supcon", {"labels": ROWS % 200}),
+    "leading padding": ("info-nce-queue", {"mask": ROWS >= 390, "ids": torch.arange(803, device=DEVICE) // 3}),
+    "leading ignored targets": ("cross-entropy", {"target": ROWS.where(ROWS >= 390, -100)}),
+}
+
+
+@pytest.mark.parametrize("order", ORDERED)
+def test_the_order_of_a_batch_neither_raises_an_alarm_nor_hides_a_shared_fault(order):
+    name, changes = ORDERED[order]
+    inputs = make(CASES[name], 400, 8) | changes
+    assert check(CASES[name], inputs, backend="torch").ok
+    if order != "one id but for a row":  # whose sample may have no pair at all
+        with mock.patch.object(sweeps, "backward_area"):
+            assert not check(CASES[name], inputs, backend="torch").calls[0].comparisons[-1].ok
+
+
 def test_a_threshold_in_a_weight_function_is_no_false_alarm():
     query, key = views(batch=64)
     threshold = torch.cosine_similarity(query[0], key[1], 0).item()

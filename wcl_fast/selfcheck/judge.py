@@ -103,7 +103,9 @@ def _against_dense(call: LossCall) -> list[Comparison]:
     """Both fast back ends run the same maths, so a fault in it would not show between them."""
     if not len(call.first):
         return []
-    dense = call.first_samples(DENSE_SAMPLES).in_float64("reference")
+    dense = call.sampled(DENSE_SAMPLES).in_float64("reference")
+    if dense.sums_only:  # among so few candidates a sum can be empty, and its −∞ would swallow the others
+        dense = dense.with_arguments(reduction="none")
     comparisons = _comparisons(dense, dense.result(), dense.in_float64().result(), "exact")
     worst = max(comparisons, key=lambda each: each.error / each.limit if each.ok else math.inf)
     return [replace(worst, quantity=f"float64 against the dense formula, {len(dense.first)} samples")]

@@ -16,6 +16,7 @@ from wcl_kernels.instruments import watched
 
 _NUMBERS = ("temperature", "logit_scale", "logit_bias", "beta")  # arguments that may be tensors of one element
 _PER_CANDIDATE = ("ids", "candidate_weight", "sampling_probability")  # they may go on over the extra negatives
+_RUN = 4  # of neighbouring rows, in a sample of a batch
 
 
 class Result(NamedTuple):
@@ -93,18 +94,23 @@ class LossCall:
     def over(self, anchors: Tensor) -> "LossCall":
         return replace(self.with_arguments(reduction="none"), counted=anchors)
 
-    def first_samples(self, count: int) -> "LossCall":
-        """On this rank alone, with at most `count` samples and as many extra negatives."""
-        batch = len(self.first)
+    def sampled(self, count: int) -> "LossCall":
+        """On this rank alone, with at most `count` samples from all over the batch, and as many other candidates."""
+        given, rows = self.arguments, _telling_rows(self.arguments, count)
+        batch, candidates = len(self.first), len(given.get("candidates", ()))
+        columns = rows if candidates == batch else _spread(candidates, count, rows.device)
 
         def cut(name: str, x: Tensor) -> Tensor:
-            if name == "positive":  # any of the candidates that are left will do
-                return x[:count] % count
-            if name in _PER_CANDIDATE and not self.sums_only:
-                return torch.cat([x[:batch][:count], x[batch:][:count]])
-            return x if name in _NUMBERS else x.detach()[:count].requires_grad_(x.requires_grad)
+            if name in _NUMBERS or not x.dim():
+                return x
+            if name in ("positive", "target"):  # any of the candidates that are left will do
+                return x[rows].where(x[rows] == given.get("ignore_index", -1), x[rows] % max(1, len(columns)))
+            if name in _PER_CANDIDATE and "candidates" not in given:
+                return torch.cat([x[rows], x[batch:][_spread(len(x) - batch, count, x.device)]])
+            chosen = rows if len(x) == batch else _spread(len(x), count, x.device)
+            return x.detach()[chosen].requires_grad_(x.requires_grad)
 
-        alone = _mapped(self.arguments, cut) | {"gather_distributed": False, "process_group": None}
+        alone = _mapped(given, cut) | {"gather_distributed": False, "process_group": None}
         return replace(self, arguments=alone, gathers=False)
 
     def largest(self, value: float) -> float:
@@ -158,13 +164,33 @@ class LossCall:
         return Result(value, anchors, gradients, least_loss=max(cancelled, LEAST_SIZE), launches=launches)
 
 
+def _spread(total: int, count: int, device: torch.device) -> Tensor:
+    """At most `count` indices below `total`, in evenly spaced runs of neighbours."""
+    steps = torch.arange(min(total, count), device=device)
+    return steps + steps // _RUN * (max(0, total - count) // max(1, (count - 1) // _RUN))
+
+
+def _telling_rows(arguments: dict[str, Any], count: int) -> Tensor:
+    """Rows of which some share a label or an id and others do not, in any order of the batch. Few are padding."""
+    first = next(iter(arguments.values()))
+    order, counted = torch.arange(len(first), device=first.device), torch.ones(len(first), device=first.device) > 0
+    for name, x in arguments.items():
+        if name in ("labels", "ids", "anchor_ids") and x is not None:
+            order = x[: len(first)].long().argsort(stable=True)
+        elif name in ("mask", "target") and x is not None:
+            counted = x if name == "mask" else x != arguments["ignore_index"]
+    kept, padding = order[counted[order]], order[~counted[order]]
+    kept = kept[_spread(len(kept), count - min(len(padding), _RUN), first.device)]
+    return torch.cat([kept, padding[: count - len(kept)]]).sort().values
+
+
 def _is_embedding(name: str, x: Tensor) -> bool:
     return x.dim() > 1 and x.is_floating_point() and name not in _NUMBERS
 
 
 def _mapped(arguments: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
     def mapped(name: str, value: Any) -> Any:
-        if name in ("guide", "values") and value is not None:
+        if name in ("guide", "values", "teacher") and value is not None:
             return [change(name, x) for x in value]
         return change(name, value) if isinstance(value, Tensor) else value
 
