@@ -76,7 +76,7 @@ def _joined(groups: list[list[Task]]) -> list[list[Task]]:
 
 
 def stages(tiny: bool) -> list[Stage]:
-    """WCL comes first, and takes as long as it needs. Time that a stage does not use goes to the later ones."""
+    """WCL comes first, and gets the most. Time that a stage does not use goes to the later ones."""
     headline = [Workload("wcl", batch, 128, "bfloat16") for batch in (32768, 4096, 256)]
     headline += [Workload("siglip", 65536, 768, "bfloat16"), Workload("nt-xent", 8192, 128, "bfloat16")]
     headline += [Workload("clip", 32768, 512, "bfloat16"), Workload("info-nce", 32768, 768, "bfloat16")]
@@ -108,8 +108,8 @@ def stages(tiny: bool) -> list[Stage]:
     ours = [task for task in timings if task not in wcl_timings and task[1]["implementation"] == "triton"]
     others = [task for task in timings if task not in wcl_timings + ours]
     return [
-        Stage("WCL's parity", "parity", 1, wcl_parity),
-        Stage("WCL's benchmarks", "benchmarks", 1, [[surroundings, *wcl_timings]], False),
+        Stage("WCL's parity", "parity", 0.5, wcl_parity),
+        Stage("WCL's benchmarks", "benchmarks", 0.8, [[surroundings, *wcl_timings]], False),
         Stage("the other parity checks", "parity", 0.6, parity),
         Stage("our other benchmarks", "benchmarks", 0.4, [ours], False),
         Stage("the other baselines", "benchmarks", 0.6, [others], False),

@@ -158,14 +158,16 @@ def test_a_failing_or_crashing_task_loses_no_other(tmp_path):
     assert len(qualify.run_group([good], "unused", tmp_path / "log.txt", time.monotonic() + 0.01)) == 1
 
 
-def qualified_in(seconds, out, monkeypatch, task_seconds):
+def qualified_in(seconds, out, monkeypatch, task_seconds, hanging=None):
     """The full plan on a clock that only its tasks move, one at a time. Returns its verdict, and the tasks that ran."""
     now, finished = [0.0], []
 
     def run_group(tasks, records, log, deadline):
         fitting = max(0, int((deadline - now[0]) / task_seconds))
+        stuck = next((n for n, (name, _) in enumerate(tasks[:fitting]) if name == hanging), None)
+        fitting = fitting if stuck is None else stuck
         finished.extend(tasks[:fitting])
-        now[0] += task_seconds * len(tasks[:fitting])
+        now[0] = now[0] + task_seconds * len(tasks[:fitting]) if stuck is None else deadline
         return tasks[fitting:]
 
     monkeypatch.setattr(qualify, "time", mock.Mock(monotonic=lambda: now[0]))
@@ -177,13 +179,20 @@ def qualified_in(seconds, out, monkeypatch, task_seconds):
 
 
 def test_a_short_qualification_spends_its_time_on_wcl_and_says_what_it_left_out(tmp_path, monkeypatch):
-    passed, finished = qualified_in(450, tmp_path, monkeypatch, task_seconds=18)
+    passed, finished = qualified_in(450, tmp_path, monkeypatch, task_seconds=14)
     checks = [task for task in finished if task[0] not in ("benchmark", "environment", "tile_trials")]
-    assert not passed and checks[:-1] == plan._parity("wcl", tiny=False) and checks[-1][0] == "large_batch"
-    timed = {(each["implementation"], each["workload"][:2]) for name, each in finished if name == "benchmark"}
-    assert timed == {(name, ("wcl", n)) for name in ("triton", "dense", "compiled") for n in (256, 4096, 32768)}
+    first = plan._parity("wcl", tiny=False)
+    assert not passed and checks[: len(first)] == first and checks[len(first)][0] == "large_batch"
+    timed = [(each["implementation"], each["workload"][:2]) for name, each in finished if name == "benchmark"]
+    assert timed[:9] == [(name, ("wcl", n)) for name in ("triton", "dense", "compiled") for n in (32768, 4096, 256)]
     left_out = (tmp_path / "summary.md").read_text("utf-8").split("## Left out")[1].split("##")[0]
     assert "WCL's" not in left_out and "supcon (" in left_out and "siglip B=65536 D=768 bfloat16 compiled" in left_out
+
+
+@pytest.mark.parametrize("hanging", ["accuracy", "benchmark"])
+def test_tasks_that_hang_leave_time_for_the_later_stages(hanging, tmp_path, monkeypatch):
+    passed, finished = qualified_in(450, tmp_path, monkeypatch, task_seconds=0.1, hanging=hanging)
+    assert {"environment", "tile_trials"} <= {name for name, _ in finished} and passed == (hanging == "benchmark")
 
 
 def test_more_seconds_lift_the_limit_of_every_stage(tmp_path, monkeypatch):
