@@ -81,18 +81,27 @@ def test_a_step_under_the_flop_counter():
     assert counter.get_total_flops() == 0
 
 
-def test_a_target_that_ptxas_does_not_know_is_found_by_compiling():
+@pytest.mark.parametrize("triton", [INSTALLED, OLDEST, NEWEST])
+def test_an_unknown_target_and_an_old_driver_are_found_by_compiling_and_loading(triton):
     script = """
 import torch
 from triton.runtime import driver
-from bench.offline.compiler import StandInDriver
+from bench.offline.host import dropped_launches
 from wcl_kernels.gpu.host import runtime
-for arch in (90, 91):
-    driver._active = StandInDriver(arch)
-    print(repr(runtime.failure(torch.device("cpu"))))
+
+def refuse(*arguments):
+    raise RuntimeError("device kernel image is invalid")
+
+for arch, old_driver in ((90, False), (91, False), (90, True)):
+    with dropped_launches(arch) as launched:
+        if old_driver:
+            driver.active.utils.load_binary = refuse
+        print(repr(runtime.failure(torch.device("cpu"))))
+    assert not launched
 """
-    known, unknown = python("-c", script).splitlines()
-    assert known == "''" and "cannot compile for cpu" in unknown and "sm_91" in unknown
+    sound, unknown, old = python("-c", script, first_on_path=triton.path).splitlines()
+    assert sound == "''" and "cannot compile for cpu" in unknown and "sm_91" in unknown
+    assert "the driver cannot load" in old and "image is invalid" in old
 
 
 def replace_triton(monkeypatch, **attributes):
@@ -118,7 +127,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: GPU.index)
     monkeypatch.setattr(runtime, "current_device", lambda: GPU.index)
-    monkeypatch.setattr(runtime, "wcl_probe", mock.Mock())
+    monkeypatch.setattr(runtime, "wcl_probe", mock.MagicMock())
     monkeypatch.setattr(backends, "_served_gpus", set())
     yield GPU
     backends._automatic_backend.cache_clear()

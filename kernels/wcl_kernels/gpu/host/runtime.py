@@ -51,9 +51,15 @@ def failure(device: torch.device) -> str:
         return f"Triton could not start, which needs a C compiler and Python.h ({type(error).__name__}: {error})"
     try:
         with on_device(device), contextlib.redirect_stdout(None):  # Triton prints all the code that ptxas refuses
-            wcl_probe.warmup(torch.float16, grid=(1,), enable_fp_fusion=True)
+            kernel = wcl_probe.warmup(torch.float16, grid=(1,), enable_fp_fusion=True)
     except Exception as error:
         return f"Triton {triton.__version__} cannot compile for {device} ({type(error).__name__}: {error})"
+    try:
+        with on_device(device):
+            if kernel is not None:  # the interpreter has nothing to load
+                kernel[1, 1, 1]  # builds the launcher and loads the code, and launches nothing
+    except Exception as error:
+        return f"the driver cannot load Triton's code on {device}, and may be too old ({type(error).__name__}: {error})"
     return ""
 
 
