@@ -88,7 +88,7 @@ def stages(tiny: bool) -> list[Stage]:
     large.append(("longest_chain", {"columns": 16 if tiny else tiles.tuning.chain}))
     wcl_parity = [[task] for task in (*_parity("wcl", tiny), large[0])]  # apart, so that they compile side by side
     parity = [*([task] for task in large[1:]), *(_parity(case, tiny) for case in LOSSES if case != "wcl")]
-    parity.append([("ranks", {"batch": 5 if tiny else 1031})])
+    parity.append([("ranks", {"case": case, "batch": 5 if tiny else 1031}) for case in CASES if case not in LOSSES])
     surroundings: Task = ("environment", {"size": 32 if tiny else None})
     if tiny:
         races = _races([work._replace(batch=5) for work in headline[:1] + headline[3:4]], False, True)

@@ -13,7 +13,7 @@ from bench.timing import measure
 from bench.timing.measure import DEVICE, Outputs, Record, Workload
 from wcl_fast import check
 from wcl_fast.selfcheck import tuner
-from wcl_fast.selfcheck.cases import CASES, RANK, moved
+from wcl_fast.selfcheck.cases import CASES, moved
 from wcl_fast.selfcheck.recording import record
 from wcl_kernels import tiles
 from wcl_kernels.gpu.host import runtime
@@ -85,10 +85,10 @@ def longest_chain(columns: int) -> Record:
         return {"columns": columns} | _within_the_table("nt-xent", inputs, 0.5, reduction="sum")
 
 
-def ranks(batch: int) -> Record:
+def ranks(case: str, batch: int) -> Record:
     """`positive_rank`. A near-tie may go either way."""
-    inputs = _inputs("rank", batch, 128, 0.5)
-    differences = (RANK(inputs, backend="triton") - RANK(inputs, backend="reference")).abs()
+    inputs = _inputs(case, batch, 128, 0.5)
+    differences = (CASES[case](inputs, backend="triton") - CASES[case](inputs, backend="reference")).abs()
     if differences.max() > 1 or differences.sum() > batch // 100:
         raise AssertionError(f"ranks differ by {int(differences.sum())} in all")
     return {"differences": int(differences.sum())}

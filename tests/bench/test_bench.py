@@ -96,7 +96,7 @@ def test_the_whole_qualification_at_tiny_sizes(tmp_path):
     assert qualify.main(["--tiny", "--out", str(out)]) == 0, (out / "summary.md").read_text()
     assert len(list(out.iterdir())) == 7
     checked = summary.read(out, "parity")
-    assert {record["arguments"].get("case") for record in checked} == {None, *CASES} - {RANK.name}
+    assert {record["arguments"].get("case") for record in checked} == {None, *CASES}
     for name in ("parity", "benchmarks", "sweep"):
         assert (records := summary.read(out, name)) and all("result" in record for record in records)
     assert set(tiles.read_table((out / "tiles.json").read_text(), "")["sm_90"]) >= tiles.GENERAL_KEYS
