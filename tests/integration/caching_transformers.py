@@ -28,6 +28,7 @@ class ClipWithScale(nn.Module):
     def __init__(self):
         super().__init__()
         self.clip = CLIPModel(CLIPConfig(text_config=TEXT, vision_config=VISION, projection_dim=8))
+        self.clip.logit_scale = nn.Parameter(self.clip.logit_scale.detach()[None])  # fully_shard needs a dimension
 
     def forward(self, **batch):
         return self.clip(**batch), self.clip.logit_scale.exp()

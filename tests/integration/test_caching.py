@@ -202,6 +202,22 @@ def test_a_statistic_of_the_batch_is_refused_even_without_a_gradient(statistic, 
         cached_loss(lambda z, number: squares(z) / number.item(), [(model, views[0])], micro_batch=4)
 
 
+@pytest.mark.parametrize("count", [lambda z: float(len(z)), lambda z: torch.ones_like(z).sum()])
+def test_a_count_in_floating_point_is_refused_among_equal_micro_batches(count):
+    passes = [(returning(lambda z: (z, count(z))), make_views(12)[0])]
+    with pytest.raises(RuntimeError, match="may count only one micro-batch"):
+        cached_loss(lambda z, total: z.sum() / total, passes, micro_batch=4)
+
+
+def test_a_frozen_scale_of_100_is_no_count():
+    model, views = TwoTowers(), make_views(12)
+    model.log_scale.requires_grad_(False).fill_(5)
+    capped = Apply(lambda *views: (*model(*views)[:2], model.log_scale.exp().clamp(max=100)))
+    capped.model = model
+    expected = wcl_fast.clip_loss(*capped(*views))
+    torch.testing.assert_close(cached_loss(wcl_fast.clip_loss, [(capped, views)], micro_batch=4), expected)
+
+
 @pytest.mark.parametrize("micro_batch", [4, 11])
 def test_the_loss_may_edit_what_it_gets(micro_batch, views):
     def objective(image, text, scale):
@@ -305,9 +321,9 @@ MISFITS = {
     r"rows of the shapes \[\(3,\), \(4,\)\]": lambda z: z @ z.T,
     "is of type object": lambda z: object(),
     "differs from one micro-batch to another": len,
-    "Return the same structure": lambda z: list(z),
-    "whatever varies as a tensor": lambda z: z if len(z) == 4 else None,
-    "as an integer may count": lambda z: z.shape[1],
+    "Keep one structure": lambda z: list(z),
+    "what varies as a tensor": lambda z: z if len(z) == 4 else None,
+    "one number for the whole batch, and may count": lambda z: z.shape[1],
     "may count only one micro-batch": lambda z: z[0].isfinite().sum(),
 }
 

@@ -74,7 +74,20 @@ class FirstMean(nn.Module):
         return centred
 
 
+class ReversedGradient(nn.Module):
+    """Its strength, which grows with each call, does not show in its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.strength = 0.0
+
+    def forward(self, x):
+        self.strength += 0.1
+        return x.detach() - self.strength * (x - x.detach())
+
+
 REPRODUCIBLE = {
+    "a float attribute that changes": lambda: encoder(ReversedGradient()),
     "edits its input": lambda: nn.Sequential(Apply(lambda x: x.mul_(2).add_(1)), encoder()),
     "Python's generator": lambda: encoder(Apply(lambda x: x * random.random())),
     "NumPy's generator": lambda: encoder(Apply(lambda x: x * torch.from_numpy(np.random.rand(*x.shape)))),
@@ -233,15 +246,11 @@ def test_a_compiler_may_change_kernels_between_the_runs(views):
     assert len(graphs) == 2
 
 
-@pytest.mark.parametrize("changed", ["a weight's data", "the inputs", "an attribute"])
+@pytest.mark.parametrize("changed", ["a weight's data", "the inputs"])
 def test_a_change_before_backward_does_not_pass_for_rounding(changed, views):
-    model, views = encoder(Apply(lambda x: x * model.gain)), [view.float() for view in views]
-    model.gain = 1.0
+    model, views = encoder(), [view.float() for view in views]
     loss = in_bfloat16(model, views)
-    if changed == "an attribute":
-        model.gain = 1.004
-    else:
-        (views[1] if changed == "the inputs" else model[0].weight.data).mul_(1.002)
+    (views[1] if changed == "the inputs" else model[0].weight.data).mul_(1.002)
     with pytest.raises(RuntimeError, match="have changed since the call"):
         loss.backward()
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from wcl_fast.caching import scalars
@@ -78,7 +78,9 @@ class Output:
 class Layout:
     """How the runs of one pass fit together. `rows` has an entry for each run."""
 
-    def __init__(self, encoder_name: str, runs: Sequence[Run], rows: Sequence[int]) -> None:
+    def __init__(
+        self, encoder_name: str, modules: Sequence[nn.Module], runs: Sequence[Run], rows: Sequence[int]
+    ) -> None:
         if not any(isinstance(value, _Kept) for value in runs[0].values()):
             first = runs[0][_ROOT]
             got = first.structure.type if isinstance(first, _Container) else first
@@ -86,7 +88,7 @@ class Layout:
                 f"an encoder must return a tensor, or a tuple or a mapping that holds one, but {encoder_name} "
                 f"returned {got!r}"
             )
-        self.encoder_name, self.rows = encoder_name, rows
+        self.encoder_name, self.modules, self.rows = encoder_name, modules, rows
         self.outputs: list[Output] = []
         self.ambiguous: list[str] = []  # the names of outputs that may be rows or one number
         self._others: dict[str, Any] = {}
@@ -95,7 +97,7 @@ class Layout:
     def _add(self, path: str, runs: Sequence[Run]) -> None:
         name, parts = f"{path} of {self.encoder_name}", [run[path] for run in runs]
         are_tensors = all(isinstance(part, _Kept) for part in parts)
-        misfit = _misfit_of_tensors(path, [x.tensor for x in parts], self.rows) if are_tensors else _misfit(parts)
+        misfit = self._misfit_of_tensors(path, [x.tensor for x in parts]) if are_tensors else self._misfit(parts)
         if misfit:
             self._others[path] = Unusable.because(f"loss_fn uses {name}, which {misfit}")
         elif are_tensors:
@@ -107,6 +109,34 @@ class Layout:
             self._others[path] = parts[0]
             for entry_path in parts[0].paths if isinstance(parts[0], _Container) else ():
                 self._add(entry_path, runs)
+
+    def _misfit_of_tensors(self, path: str, parts: Sequence[Tensor]) -> str | None:
+        """Why these do not make up one tensor of the whole batch, if they do not."""
+        if not _have_rows(parts, self.rows):
+            if all(part.numel() == 1 for part in parts):
+                return scalars.misfit(parts, self.rows, self.modules)
+            part, rows = next((x, rows) for x, rows in zip(parts, self.rows, strict=True) if x.shape[:1] != (rows,))
+            return f"has shape {tuple(part.shape)} for {rows} rows. Return a row for each input row, or one number"
+        # Among equal micro-batches, only its name tells transformers' matrix of logits from embeddings of that width.
+        if len(parts) > 1 and "['logits_per_" in path:
+            return "pairs only the rows of one micro-batch. Compute the logits from the embeddings in loss_fn"
+        if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+            return (
+                f"has rows of the shapes {sorted(shapes)} in different micro-batches. "
+                "Pad the inputs alike, or pool inside the encoder"
+            )
+        return None
+
+    def _misfit(self, parts: Sequence[Any]) -> str | None:
+        """The same for values that are not all tensors."""
+        first = parts[0]
+        if isinstance(first, type):
+            return f"is of type {first.__name__}. Return tensors, in tuples or mappings"
+        if any(type(part) is not type(first) for part in parts) or any(part != first for part in parts[1:]):
+            return "differs from one micro-batch to another. Keep one structure, and return what varies as a tensor"
+        if isinstance(first, int | float):
+            return scalars.misfit([torch.tensor(part, device="cpu") for part in parts], self.rows, self.modules)
+        return None
 
     def join(self, runs: Sequence[Run]) -> list[Tensor]:
         """The whole batch's tensor for each of `outputs`."""
@@ -124,34 +154,6 @@ class Layout:
 
 def _have_rows(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:
     return all(part.shape[:1] == (count,) for part, count in zip(parts, rows, strict=True))
-
-
-def _misfit_of_tensors(path: str, parts: Sequence[Tensor], rows: Sequence[int]) -> str | None:
-    """Why these do not make up one tensor of the whole batch, if they do not."""
-    if not _have_rows(parts, rows):
-        if all(part.numel() == 1 for part in parts):
-            return scalars.misfit(parts)
-        shape, count = next((x.shape, count) for x, count in zip(parts, rows, strict=True) if x.shape[:1] != (count,))
-        return f"has shape {tuple(shape)} for {count} rows. It must have a row for each input row, or be one number"
-    # Among equal micro-batches, only its name tells transformers' matrix of logits from embeddings of that width.
-    if len(parts) > 1 and "['logits_per_" in path:
-        return "pairs only the rows of one micro-batch. Compute the logits from the embeddings in loss_fn"
-    if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
-        return (
-            f"has rows of the shapes {sorted(shapes)} in different micro-batches. "
-            "Pad the inputs alike, or pool inside the encoder"
-        )
-    return None
-
-
-def _misfit(parts: Sequence[Any]) -> str | None:
-    """The same for values that are not all tensors."""
-    first = parts[0]
-    if isinstance(first, type):
-        return f"is of type {first.__name__}. Return tensors, in tuples or mappings"
-    if any(type(part) is not type(first) for part in parts) or any(part != first for part in parts[1:]):
-        return "differs from one micro-batch to another. Return the same structure, and whatever varies as a tensor"
-    return scalars.misfit([torch.tensor(part) for part in parts]) if type(first) is int else None
 
 
 class Unusable(Tensor):

@@ -66,7 +66,7 @@ class Pass:
         """
         runs = [outputs.without_graph(self.run(micro_batch, {})) for micro_batch in self.micro_batches]
         with self.autocast.suspended():
-            self.layout = Layout(self.name, runs, [micro_batch.rows for micro_batch in self.micro_batches])
+            self.layout = Layout(self.name, self.modules, runs, [each.rows for each in self.micro_batches])
             return self.layout.join(runs)
 
     def record_checksums(self) -> None:

@@ -48,7 +48,6 @@ class Replay:
         self.starts = list(accumulate(first_run.layout.rows, initial=0))
         self.is_sharded = any(map(sharding.is_sharded, first_run.modules))
         self.drifts = self._new_drifts()
-        self.attributes_changed = first_run.checksums.attributes_changed()  # before any replay assigns to them
         numbers = [each for each in self.targets if not each.output.has_rows and len(first_run.micro_batches) > 1]
         self.comparison = GradientComparison(
             " or ".join(each.output.name for each in numbers),
@@ -128,8 +127,8 @@ class Replay:
         drifted = [drift for drift in self.drifts if drift.excess(torch.float32) > 1]
         for drift in drifted:
             drift.check_within_rounding_to(torch.bfloat16)  # nothing rounds more coarsely
-        if drifted and (self.attributes_changed or self.first_run.checksums.tensors_changed()):
-            raise drifted[0].error("comes from inputs, parameters or attributes that have changed since the call")
+        if drifted and self.first_run.checksums.changed():
+            raise drifted[0].error("comes from inputs or parameters that have changed since the call")
         self.comparison.check()
         if self._on_any_rank(bool(drifted)):
             with rounding.in_a_fixed_order():

@@ -19,26 +19,19 @@ from wcl_fast.caching.sums import HALF_PRECISION
 
 
 class Checksums:
-    """Tells whether the parameters, inputs or float attributes of a pass have changed, however slightly."""
+    """Tells whether the parameters or inputs of a pass have changed, however slightly."""
 
     def __init__(self, modules: list[nn.Module], inputs: Iterable[Tensor]) -> None:
         tensors = [*(slot.parameter for slot in stand_ins.slots(modules)), *sharding.shards(modules), *inputs]
         self.tensors = [tensor for tensor in tensors if _can_be_summed(tensor.detach())]
-        self.modules = modules
-        self.sums, self.attributes = self._sums(), self._attributes()
+        self.sums = self._sums()
 
-    def tensors_changed(self) -> bool:
+    def changed(self) -> bool:
         pairs = zip(self.sums, self._sums(), strict=True)
         return not all(then.isclose(now, rtol=0, atol=0, equal_nan=True) for then, now in pairs)
 
-    def attributes_changed(self) -> bool:
-        return self.attributes != self._attributes()
-
     def _sums(self) -> list[Tensor]:
         return [each.detach().sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in self.tensors]
-
-    def _attributes(self) -> list[float]:
-        return [value for module in self.modules for value in vars(module).values() if type(value) is float]
 
 
 def _can_be_summed(tensor: Tensor) -> bool:

@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from wcl_fast.caching import graphs
+from wcl_fast.caching import graphs, sharding
 
 # Two compiled kernels may round one formula differently. Both are far below one step of half precision.
 VALUE_TOLERANCE = 1e-6
@@ -21,16 +21,32 @@ GRADIENT_TOLERANCE = 1e-5
 _REMEDY = "Return a value for each row, and reduce them in loss_fn"
 
 
-def misfit(parts: Sequence[Tensor]) -> str | None:
+def misfit(parts: Sequence[Tensor], rows: Sequence[int], modules: Sequence[nn.Module]) -> str | None:
     """Why the first micro-batch's value cannot stand for all, if it cannot. This waits for the device."""
     if len(parts) == 1:
         return None
     values = torch.cat([part.reshape(1) for part in parts])
-    if not values.is_floating_point() and values.dtype != torch.bool:  # equal micro-batches often have equal counts
-        return f"is one number for the whole batch, and as an integer may count only one micro-batch. {_REMEDY}"
+    if _may_be_a_count(values, rows, modules):
+        return f"is one number for the whole batch, and may count only one micro-batch. {_REMEDY}"
     if not values.isclose(values[0], rtol=VALUE_TOLERANCE, atol=0, equal_nan=True).all():
         return f"is one number for the whole batch, but differs from one micro-batch to another. {_REMEDY}"
     return None
+
+
+def _may_be_a_count(values: Tensor, rows: Sequence[int], modules: Sequence[nn.Module]) -> bool:
+    """Equal micro-batches often have equal counts, of tokens for example, and a count has no gradient to compare."""
+    if not values.is_floating_point():
+        return values.dtype != torch.bool
+    first = float(values[0])
+    is_multiple_of_rows = len(set(rows)) == 1 and first >= rows[0] > 0 and first % rows[0] == 0
+    return is_multiple_of_rows and not _holds_a_number(modules)  # as a frozen CLIP does, whose scale is 100
+
+
+def _holds_a_number(modules: Sequence[nn.Module]) -> bool:
+    """Whether a parameter or a buffer is one number. FSDP may hide that in a flat parameter."""
+    held = [each for module in modules for each in (*module._parameters.values(), *module._buffers.values())]
+    is_number = (each is not None and each.is_floating_point() and each.size().numel() == 1 for each in held)
+    return any(is_number) or any(map(sharding.is_sharded, modules))
 
 
 class GradientComparison:

@@ -56,11 +56,20 @@ class _Buffer(NamedTuple):
 
 
 class State:
-    """The generators, and the modules' buffers and training modes. `modules` includes all submodules."""
+    """The generators, and the modules' buffers, float attributes and training modes.
+
+    `modules` includes all submodules. Integers are left alone, since wrappers keep their own accounts in those.
+    """
 
     def __init__(self, modules: list[nn.Module], devices: set[torch.device]) -> None:
         self.random = RandomState(modules, devices)
         self.training = {module: module.training for module in modules}
+        self.floats = [
+            (module, name, value)
+            for module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, float)
+        ]
         self.broadcasts_buffers = {
             module: module.require_forward_param_sync
             for module in modules
@@ -81,6 +90,9 @@ class State:
         for module, training in self.training.items():
             if module.training != training:
                 module.training = training
+        for module, name, value in self.floats:
+            if isinstance(vars(module).get(name), float):
+                vars(module)[name] = value
         for parallel, broadcasts in self.broadcasts_buffers.items():
             parallel.require_forward_param_sync = broadcasts
         for module, name in self.unset_buffers:
