@@ -64,6 +64,10 @@ TASKS = {
 }
 
 
+def eager(model):
+    return model
+
+
 def compiled(model):
     torch._dynamo.reset()
     return torch.compile(model)
@@ -74,7 +78,7 @@ def sharded(model):
     return model
 
 
-def train(task, dtype, steps, wrap=lambda model: model):
+def train(task, dtype, steps, wrap=eager):
     """The loss must fall. Each rank repeats a batch of its own."""
     make_model, make_batch, loss_of = TASKS[task]
     torch.manual_seed(0)
