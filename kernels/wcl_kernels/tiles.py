@@ -88,12 +88,13 @@ def keys(
     ruled: bool = False,
     laden: bool = False,
     kept: bool = False,
+    targeted: bool = False,
 ) -> list[str]:
     """Table keys for a launch, most specific first. `direction` is "forward", "two-way" or "backward".
 
     A `ruled` launch, with a mask, ids or weights, needs more registers, and so has tiles of its own. A `laden` one
     needs more again, because it also loads the stats of a weight function, or sums both ways under both a mask and ids.
-    So does one whose cosines are `kept`.
+    So does one whose cosines are `kept`, and a `targeted` one.
     """
     size = "128" if width <= 128 else "256" if width <= 256 and not exact else "wide"
     general = f"{direction} {'exact' if exact else 'fast'} {size} {('one', 'two')[encoders - 1]}"
@@ -102,13 +103,14 @@ def keys(
     specific = f"{general} {term} {regime}"
     last = "laden" if laden else "kept" if kept else "narrow" if width <= NARROW_WIDTH else ""
     finest = [f"{specific} {last}"] if last else []
-    return [*finest, specific, f"{general} {term}", f"{general} {regime}", general]
+    found = [*finest, specific, f"{general} {term}", f"{general} {regime}", general]
+    return [f"{found[0]} targeted", *found] if targeted else found
 
 
 def _can_match(key: str) -> bool:
     passes = [loss.passes[-1:] if key.startswith("backward") else loss.passes for loss in LOSSES.values()]
     names = "|".join(each.name for some in passes for each in some)
-    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) (narrow|laden|kept))"
+    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) (narrow|laden|kept))( targeted)?"
     return re.fullmatch(r"\S+ \S+ \S+ \S+" + endings, key) is not None
 
 

@@ -134,8 +134,8 @@ class Tiling(Problem):
         encoders = 2 if self.guide_width and not self.takes_one_encoder(direction, sweep_pass) else 1
         ruled, laden = self.is_ruled(sweep), any(self.ties) or self.shapes.values > 0
         laden |= direction == "two-way" and self.has_copies and sweep.ids and not sweep.kept
-        name = sweep_pass.name
-        return tiles.keys(direction, name, self.bounded, self.exact, widest, encoders, ruled, laden, sweep.kept)
+        kinds = {"ruled": ruled, "laden": laden, "kept": sweep.kept, "targeted": self.layout.targeted}
+        return tiles.keys(direction, sweep_pass.name, self.bounded, self.exact, widest, encoders, **kinds)
 
     def multiplies(self, direction: str, sweep: Sweep) -> bool:
         """A backward sweep over kept cosines has no product, unless there is a guide."""
