@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST_TORCH := 2.11.0
+ON_OLDEST_TORCH := tests/integration/test_package.py
 
-.PHONY: demo test lint bench audit
+.PHONY: demo test test-oldest lint docs bench audit
 
 demo: $(VENV)/.has-train
 	$(BIN)/wcl demo
@@ -12,6 +14,13 @@ demo: $(VENV)/.has-train
 test: $(VENV)/.has-test $(VENV)/oldest-triton/.installed $(VENV)/newest-triton/.installed
 	WCL_OLDEST_TRITON=$(abspath $(VENV))/oldest-triton WCL_NEWEST_TRITON=$(abspath $(VENV))/newest-triton \
 		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+# Caching and compiling rest on private names of PyTorch.
+test-oldest: $(VENV)/oldest-torch/.installed
+	OMP_NUM_THREADS=1 $(VENV)/oldest-torch/bin/python -m pytest -q -n auto --maxprocesses 4 $(ON_OLDEST_TORCH)
+
+docs: $(VENV)/.has-test
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -32,8 +41,13 @@ $(VENV)/.has-train: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.has-test: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[train,test]"
+	$(BIN)/python -m pip install --quiet --editable ".[train,test,docs]"
 	touch $@ $(VENV)/.has-train
+
+$(VENV)/oldest-torch/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==$(OLDEST_TORCH) numpy psutil pytest pytest-xdist
+	touch $@
 
 $(VENV)/oldest-triton/.installed: TRITON := 3.6.0
 $(VENV)/newest-triton/.installed: TRITON := 3.9.0

@@ -5,7 +5,7 @@ import wcl_fast
 project, release = "wcl-fast", wcl_fast.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "docs/index"
-include_patterns = ["*.md", "docs/*.md", "docs/*.rst", "examples/*.md"]
+include_patterns = ["*.md", "docs/*.md", "docs/*.rst", "examples/*.md", "bench/**/*.md", "tests/ptx_runner/*.md"]
 html_theme = "furo"
 default_role = "code"
 myst_heading_anchors = 3

@@ -2,20 +2,20 @@
 
 Every loss takes these keywords, and its module takes them in its constructor:
 
-    reduction: "mean" (the default), "sum", or "none" for a loss per anchor.
-    backend: "auto" (the default), "triton", "torch" (any device), or "reference" (dense, in quadratic memory).
-    precision: "auto" (the default), "fast" (float16 products) or "exact" (float32 grade).
-    workspace: The most bytes of cosines that a call may keep, to save multiplying them again in the backward pass.
-        None (the default) allows 8 KiB for each candidate, up to 2 GiB.
-    gather_distributed, process_group: Draw the negatives from every rank of a process group.
-    even_batches: A promise that all those ranks make the same call with equally many rows, so that none waits.
+- `reduction`: "mean" (the default), "sum", or "none" for a loss per anchor.
+- `backend`: "auto" (the default), "triton", "torch" (any device), or "reference" (dense, in quadratic memory).
+- `precision`: "auto" (the default), "fast" (float16 products) or "exact" (float32 grade).
+- `workspace`: The most bytes of cosines that a call may keep, to save multiplying them again in the backward pass.
+  None (the default) allows 8 KiB for each candidate, up to 2 GiB.
+- `gather_distributed`, `process_group`: Draw the negatives from every rank of a process group.
+- `even_batches`: A promise that all those ranks make the same call with equally many rows, so that none waits.
 
-These have an entry for each sample, which holds for both its views or towers. They get no gradient, and a module
-takes them in `forward`:
+Most also take these, with an entry for each sample, which holds for both its views or towers. They get no gradient,
+and a module takes them in `forward`:
 
-    mask: Booleans. A False row is padding: the result is that of the batch without it, whatever it holds.
-    ids: Integers. Samples with one id are not each other's negatives.
-    candidate_weight: Numbers of at least 0. As a negative, the sample counts as that many copies.
+- `mask`: Booleans. A False row is padding: the result is that of the batch without it, whatever it holds.
+- `ids`: Integers. Samples with one id are not each other's negatives.
+- `candidate_weight`: Numbers of at least 0. As a negative, the sample counts as that many copies.
 """
 
 from wcl_fast import op

@@ -110,7 +110,9 @@ def keys(
 def _can_match(key: str) -> bool:
     passes = [loss.passes[-1:] if key.startswith("backward") else loss.passes for loss in LOSSES.values()]
     names = "|".join(each.name for some in passes for each in some)
-    endings = rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) (narrow|laden|kept))( targeted)?"
+    endings = (
+        rf"( ruled)?(( ({names}))?( bounded| shifted)?| ({names}) (bounded|shifted) (narrow|laden|kept))( targeted)?"
+    )
     return re.fullmatch(r"\S+ \S+ \S+ \S+" + endings, key) is not None
 
 

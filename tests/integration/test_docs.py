@@ -1,5 +1,7 @@
-"""The code in the README and on the pages about weights and own losses runs, and the docs' links lead somewhere."""
+"""The manual's code runs, and its tables are true. `make docs` checks its links."""
 
+import inspect
+import json
 import os
 import re
 import subprocess
@@ -7,10 +9,9 @@ import sys
 
 import pytest
 
-from tests.integration.peers import ONE_WORKER, peer
-from tests.support import DEVICE, ROOT
-
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+import wcl_fast
+from bench import results
+from tests.support import DEVICE, ROOT, python
 
 
 def blocks(page, language):
@@ -32,7 +33,7 @@ def test_the_readmes_commands_run(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
 
-    (commands,) = blocks(ROOT / "README.md", "sh")
+    _, commands = blocks(ROOT / "README.md", "sh")
     environment = os.environ | {"VENV": str(tmp_path), "MAKEFLAGS": "", "PYTHONPATH": ".:kernels:train"}
     done = subprocess.run(["sh", "-ec", commands], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -40,12 +41,19 @@ def test_the_readmes_commands_run(tmp_path):
     assert set(re.findall(r"^```(\w+)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)) == {"sh", "python"}
 
 
-@ONE_WORKER
-@pytest.mark.parametrize("page", ["README.md", "docs/weights.md", "docs/own-loss.md"])
+def test_the_readmes_python_needs_only_what_it_installs():
+    """A plain install brings torch and its own requirements."""
+    absent = ["lightly", "numpy", "open_clip", "sentence_transformers", "torchvision", "transformers"]
+    code = "\n".join(
+        [f"import sys; sys.modules.update(dict.fromkeys({absent}))", *blocks(ROOT / "README.md", "python")]
+    )
+    assert "FAILED" not in python("-c", f"{code}\nassert loss.isfinite() and z1.grad.any()")
+
+
+@pytest.mark.parametrize("page", ["losses", "candidates", "weights", "own-loss"])
 def test_the_python_blocks_run_in_order(page):
-    peer("lightly")
     scope = {}
-    for block in blocks(ROOT / page, "python"):
+    for block in blocks(ROOT / f"docs/{page}.md", "python"):
         exec(block, scope)
     assert scope["loss"].isfinite() and scope["loss"].requires_grad
 
@@ -58,12 +66,17 @@ def test_the_examples_of_checking_run():
     assert scope["report"].ok
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text("utf-8")):
-        file, _, heading = target.partition("#")
-        path = page.parent / file if file else page
-        assert path.exists(), target
-        if heading:
-            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
-            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
+def test_the_table_of_which_loss_takes_which_keyword():
+    table = (ROOT / "docs/losses.md").read_text("utf-8").partition("| Keyword | Taken by |")[2].split("\n\n")[0]
+    functions = [name for name in wcl_fast.__all__ if name.endswith("_loss") and name != "cached_loss"] + ["logsumexp"]
+    rows = re.findall(r"^\| (`.*`) \| (.*) \|$", table, re.MULTILINE)
+    assert len(rows) > 10
+    for keywords, takers in rows:
+        for keyword in re.findall(r"\w+", keywords):
+            true = [name for name in functions if keyword in inspect.signature(getattr(wcl_fast, name)).parameters]
+            assert set(takers.split(", ")) == {name.removesuffix("_loss") for name in true}, keyword
+
+
+def test_the_figures_are_those_of_the_records():
+    for path, text in results.pages(json.loads(results.RECORDS.read_text("utf-8"))).items():
+        assert path.read_text("utf-8") == text, "run python -m bench.results"

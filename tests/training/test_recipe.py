@@ -1,10 +1,12 @@
 """Recipe files and the checks on their keys."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from wcl_train.cli import build_parser
 from wcl_train.errors import UserError
 from wcl_train.recipe import KEYS
 from wcl_train.recipe_files import load_recipe
@@ -54,6 +56,17 @@ def test_a_wrong_recipe_is_named(text, message, tmp_path):
         load_recipe(str(tmp_path / "mine.toml"))
 
 
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    assert [name for name in KEYS if f"`{name}`" not in manual] == []
+def test_the_help_gives_each_keys_default_and_marks_those_that_may_change(capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert [name for name in KEYS if f"--{name.replace('_', '-')}" not in text] == []
+    assert "over all ranks [256] --micro-batch" in text and "0 for off [0] * --stack-views" in text
+
+
+def test_the_manuals_commands_parse():
+    pages = "".join(page.read_text("utf-8") for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    commands = re.findall(r"^wcl (.*)", pages.replace("\\\n", ""), re.MULTILINE)
+    assert len(commands) > 5
+    for command in commands:
+        assert build_parser().parse_args(shlex.split(command, comments=True)).command

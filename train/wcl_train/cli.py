@@ -16,6 +16,10 @@ from wcl_train.recipe_files import packaged_recipes
 DATA_KEYS = ("data", "dataset", "classes", "download", "check_images", "black_level", "white_level")
 SPLIT_KEYS = ("test_share", "val_share", "split_seed", "split_by", "detect_split")
 RUN_KEYS = (*DATA_KEYS, *SPLIT_KEYS, "device", "workers", "amp", "micro_batch")
+_ABOUT_KEYS = (
+    "Each overrides the recipe's value. The default in brackets holds where the recipe gives none. "
+    "A key marked * may change when a run resumes, if the training images stay the same."
+)
 
 
 def run(argv: Sequence[str] | None) -> None:
@@ -76,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_keys(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    group = parser.add_argument_group("recipe keys", "Each overrides the recipe's value.")
+    group = parser.add_argument_group("recipe keys", _ABOUT_KEYS)
     for name, key in KEYS.items():
         if name not in names:
             continue
@@ -88,6 +92,5 @@ def _add_keys(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             options = {"choices": allowed}
         else:
             options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
-        group.add_argument(
-            f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=key.metadata["doc"], **options
-        )
+        text = f"{key.metadata['doc']} [{key.default!r}]{' *' if key.metadata['free'] else ''}"
+        group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)

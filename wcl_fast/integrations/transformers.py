@@ -31,7 +31,8 @@ class ContrastiveTrainer(Trainer):
 
     Args:
         micro_batch: The most rows in one forward pass, by `cached_loss`. None runs a rank's batch at once.
-        *arguments, **keywords: Those of `Trainer`.
+        *arguments: Those of `Trainer`.
+        **keywords: Those of `Trainer` too.
     """
 
     def __init__(self, *arguments: Any, micro_batch: int | None = None, **keywords: Any) -> None:

@@ -41,7 +41,8 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     Args:
         loss: One of our functions or modules, or any function or module that calls them.
-        *args, **kwargs: Its arguments. Pass a real batch, because a smaller one runs other kernels.
+        *args: Its arguments. Pass a real batch, because a smaller one runs other kernels.
+        **kwargs: Its keywords.
 
     Returns:
         A report. `ok` says whether every error is within its limit, and printing it shows what ran and each error.

@@ -64,8 +64,7 @@ def tune(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuned:
     A tile is taken only if it is clearly faster twice, and the call passes `check` with it. Each candidate is compiled
     first, so this can take minutes. Without kernels on a GPU, it warns and changes nothing.
 
-    Args:
-        loss, *args, **kwargs: As for `check`.
+    It takes the same arguments as `check`.
 
     Returns:
         A report to print. Its `tiles` are those that changed, and `save(path)` writes a table for WCL_TILES.

@@ -78,8 +78,7 @@ class NTXentLoss(original.NTXentLoss):
 class SupConLoss(original.SupConLoss):
     """For each anchor, the mean cross-entropy of its positives among all other rows. Memory is linear in the rows.
 
-    Args:
-        temperature, **kwargs: As in `NTXentLoss`.
+    It takes the same arguments as `NTXentLoss`.
 
     Example:
         >>> from wcl_fast.integrations.pytorch_metric_learning import SupConLoss
