@@ -124,7 +124,7 @@ class MemoryBank(nn.Module):
 
         def check_and_describe() -> agreement.Description:
             self._check(inputs, per_batch)
-            return agreement.describe("NTXentLoss with a memory bank", VIEWS, inputs, {})
+            return agreement.describe("NTXentLoss with a memory bank", VIEWS, inputs, {}, pools=False)
 
         group = options["process_group"]
         if not (options["gather_distributed"] and distributed.spans_ranks(group)):

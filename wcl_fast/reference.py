@@ -263,7 +263,8 @@ def cross_entropy(batch: Batch, t: Scalar, normalize: bool, smoothing: float) ->
     logits = pairs.cos / t if batch.candidate_bias is None else pairs.cos / t + batch.candidate_bias
     logits = logits.where(batch.mask[:, None], 0)
     own = logits.gather(1, batch.target[:, None]) + _nan_unless_finite(pairs.positive)
-    losses = _softmax_loss(Pairs(logits, own, pairs.excluded | is_target, None), 1.0)
+    others = logits.masked_fill(pairs.excluded | is_target, torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True)
+    losses = (_log1p_exp(others - own) + _nan_unless_finite(own)).squeeze(1)
     remains = is_target | ~pairs.excluded
     return losses + smoothing * (own - logits).where(remains, 0).sum(1) / remains.sum(1) if smoothing else losses
 

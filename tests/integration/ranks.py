@@ -183,6 +183,20 @@ def bad_candidates_on_one_rank():
             call()
 
 
+def a_table_that_every_rank_holds_is_not_pooled():
+    table, mine, target = rows(20), rows(3, seed=1 + RANK), torch.arange(3, device=DEVICE)
+    for call, keyword in [
+        (functools.partial(wcl_fast.info_nce_loss, mine, mine, table), "gather_negatives"),
+        (functools.partial(wcl_fast.cross_entropy_loss, mine, table, target), "gather_candidates"),
+        (functools.partial(wcl_fast.logsumexp, mine, table), "gather_distributed"),
+    ]:
+        with pytest.raises(ValueError, match=f"count each row {WORLD} times; pass {keyword}=False"):
+            call(gather_distributed=True)
+        assert call(**{"gather_distributed": True, keyword: False}).isfinite().all()
+    assert wcl_fast.info_nce_loss(mine, mine, 0 * table, gather_distributed=True).isfinite()
+    assert wcl_fast.info_nce_loss(table, table, table, gather_distributed=True).isfinite()
+
+
 def same_error_everywhere():
     x, last = torch.ones(3, 4, device=DEVICE), RANK == WORLD - 1
     for z1, z2, error, message in [
@@ -384,6 +398,7 @@ def scenarios():
     yield "queue", queues_of_each_ranks_own, ()
     yield "errors", same_error_everywhere, ()
     yield "errors", ranks_that_disagree, ()
+    yield "errors", a_table_that_every_rank_holds_is_not_pooled, ()
     yield "errors", bad_candidates_on_one_rank, ()
     yield "errors", second_derivative, ()
     yield "wcl", checked, ("wcl",)

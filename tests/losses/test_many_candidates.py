@@ -124,6 +124,30 @@ def test_a_bias_may_span_any_range_and_bar_candidates(backend):
 
 
 @every_backend
+@pytest.mark.parametrize("low", [-1e9, torch.finfo().min])
+def test_a_very_low_bias_swamps_no_other_logit(backend, low):
+    """It is on one anchor's target, and on a candidate that the ids take out of every anchor's smoothing."""
+    anchors, candidates, target = problem()
+    bias, places = torch.zeros(C, device=DEVICE), torch.arange(C, device=DEVICE)
+    on_target, logits = bias.index_fill(0, target[1], low), logits_of(anchors, candidates, 0.07)
+    expected = F.cross_entropy(logits + on_target, target)
+    found = cross_entropy_loss(anchors, candidates, target, candidate_bias=on_target, backend=backend)
+    assert_near(*(torch.autograd.grad(x, [anchors, candidates], retain_graph=True) for x in (found, expected)))
+
+    kept, left_out = target.unique(), ~torch.isin(places, target)
+    expected = F.cross_entropy(logits[:, kept], torch.searchsorted(kept, target), label_smoothing=0.1)
+    keywords = {"candidate_bias": left_out * low, "anchor_ids": target * 0 + 1, "candidate_ids": left_out}
+    found = cross_entropy_loss(anchors, candidates, target, label_smoothing=0.1, backend=backend, **keywords)
+    assert_meets_table(found, expected, [anchors, candidates], "exact", 0.07)
+
+
+def test_check_keeps_the_targets_among_the_candidates_that_it_samples():
+    anchors, candidates, target = problem(candidates=250)
+    bias = torch.full((250,), -math.inf, device=DEVICE).index_fill(0, target, 0)
+    assert wcl_fast.check(cross_entropy_loss, anchors, candidates, target.byte(), candidate_bias=bias).ok
+
+
+@every_backend
 @pytest.mark.parametrize("trained", range(3))
 @pytest.mark.parametrize("width", [48, 300])
 def test_only_one_input_is_trained(backend, trained, width):
@@ -140,6 +164,8 @@ def test_ignoring_every_target_gives_zeros(backend, smoothing):
     anchors, candidates, target = problem()
     loss = cross_entropy_loss(anchors, candidates, target * 0 - 100, label_smoothing=smoothing, backend=backend)
     assert not any(x.any() for x in with_gradients(loss, anchors, candidates))
+    candidates.detach()[9] = math.nan
+    assert cross_entropy_loss(anchors, candidates, target * 0 - 100, backend=backend).isnan()
 
 
 @pytest.mark.parametrize("width", [48, 300])

@@ -12,6 +12,7 @@ from torch import Tensor
 from wcl_fast._call.dynamo import never_compiled
 from wcl_fast._call.validation import FLOAT_DTYPES, Names
 from wcl_kernels.problem import BySide, Inputs
+from wcl_kernels.weight_stats import fingerprints
 
 
 class Summary(NamedTuple):
@@ -23,6 +24,8 @@ class Summary(NamedTuple):
     negative_rows: int
     ids: int  # how many go on over the negatives
     weights: int
+    first_digest: int = 0  # of a few rows, in a call that pools its negatives; otherwise 0
+    negatives_digest: int = 0
 
 
 class Agreed(NamedTuple):
@@ -36,13 +39,24 @@ class Agreed(NamedTuple):
 class Description(NamedTuple):
     demands: dict[str, Any]  # all that must be the same on every rank, by the demand that an error would make
     inputs: Inputs
+    pooled_by: str = ""  # the keyword that pools the ranks' negatives, if they are pooled
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
+
+
+def _digest_of_rows(x: Tensor) -> int:
+    """Of a few rows. It is 0 if those are all alike, as in a queue that is not filled yet."""
+    prints = fingerprints(x[:: max(1, len(x) // 8)].float()).tolist()
+    return _digest(prints) if len(set(prints)) > 1 else 0
 
 
 def _needs_gradient(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
-def describe(loss: str, names: Names, inputs: Inputs, options: dict[str, Any]) -> Description:
+def describe(loss: str, names: Names, inputs: Inputs, options: dict[str, Any], pools: bool) -> Description:
     found: dict[str, Any] = {"every rank must call the same loss": loss}
     for option, value in options.items():
         shown = f"tensor({value.item()!r})" if isinstance(value, Tensor) else value
@@ -55,7 +69,10 @@ def describe(loss: str, names: Names, inputs: Inputs, options: dict[str, Any]) -
                 found[f"{name} must have the same width on every rank"] = x.shape[-1]
                 found[f"{name} must have the same number of rows for each sample on every rank"] = list(x.shape[1:-1])
             found[f"{name} must require a gradient on every rank or on none"] = _needs_gradient(x)
-    return Description(found, inputs)
+    if not pools or inputs.negatives is None or inputs.negatives.dim() != 2:
+        return Description(found, inputs)
+    keywords = [name for name in ("gather_negatives", "gather_candidates") if name in options]
+    return Description(found, inputs, keywords[0] if keywords else "gather_distributed")
 
 
 def _exchange_device(inputs: Inputs, group: Any) -> torch.device:
@@ -74,11 +91,14 @@ def agree(check: Callable[[], Description], names: Names, inputs: Inputs, group:
     description: dict[str, Any] = {}
     mine, codes = Summary(failed=1, digest=0, rows=0, negative_rows=0, ids=0, weights=0), [0] * 2 * len(BySide._fields)
     try:
-        description, inputs = check()
-        digest = int.from_bytes(hashlib.sha256(repr(description).encode()).digest()[:7])
+        description, inputs, pooled_by = check()
         rows, negative_rows = len(inputs.first), 0 if inputs.negatives is None else len(inputs.negatives)
         ids, weights = (0 if x is None else len(x) - rows for x in (inputs.ids, inputs.weights))
-        mine = Summary(0, digest, rows, negative_rows, ids, weights)
+        mine = Summary(0, _digest(description), rows, negative_rows, ids, weights)
+        if pooled_by and inputs.negatives is not None:
+            mine = mine._replace(
+                first_digest=_digest_of_rows(inputs.first), negatives_digest=_digest_of_rows(inputs.negatives)
+            )
         codes = [0 if x is None else FLOAT_DTYPES.index(x.dtype) for x in (*inputs.main(), *inputs.guides())]
     except (TypeError, ValueError) as error:
         problem = error
@@ -101,6 +121,14 @@ def agree(check: Callable[[], Description], names: Names, inputs: Inputs, group:
         if any(entries) and entries != ranks.negative_rows:
             got = f"{entries} entries for {ranks.negative_rows} negatives"
             raise ValueError(f"{name} must cover the negatives on every rank or on none, got {got}")
+
+    # Ranks whose whole batches are equal, as in a benchmark, mean what they ask for.
+    same_batches = all(ranks.first_digest) and len(set(ranks.first_digest)) == 1
+    if all(ranks.negatives_digest) and len(set(ranks.negatives_digest)) == 1 and not same_batches:
+        raise ValueError(
+            f"every rank holds the same {names.negatives}, so pooling them would count each row {world} times; "
+            f"pass {pooled_by}=False"
+        )
 
     def common_dtype(found: list[int]) -> torch.dtype:
         return FLOAT_DTYPES[found[0] if len(set(found)) == 1 else max(FLOAT_DTYPES.index(torch.float32), *found)]

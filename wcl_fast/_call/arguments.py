@@ -47,7 +47,7 @@ def checked_call(
             validation.weight_values(named, given)
             compared = {name: chosen[name] for name in ("reduction", "backend", "precision")}
             compared |= _checked_options(options, given) | {"pair_weight": trace(pair_weight, given)}
-            return agreement.describe(loss, named, given, compared)
+            return agreement.describe(loss, named, given, compared, pool_negatives)
 
         agreed = agreement.agree(check_and_describe, names, inputs, common.get("process_group"))
 

@@ -4,6 +4,7 @@ import math
 from typing import Any, Unpack
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wcl_fast import reference
@@ -99,36 +100,33 @@ def cross_entropy_loss(
         loss = rectangle.reduced(call, local, softmax.SOFTMAX, Logits(t, normalize=normalize))
         if smoothing:
             loss = loss + smoothing * call.reduce(call.masked(_lead_over_the_mean(local)[None]))
-    return loss if ids is None else call.nan_unless_finite(loss, given.negatives)
+    table = given.negatives.detach()
+    return call.nan_unless_finite(loss, torch.linalg.vector_norm(table, math.inf) if len(table) else table)
 
 
 def _lead_over_the_mean(local: Call) -> Tensor:
     """How far each target's logit is above the mean of its anchor's logits. That needs only the mean candidate."""
     inputs: Any = local.inputs
     anchors, candidates = [unit_rows(x) if local.options["normalize"] else x for x in (inputs.first, inputs.negatives)]
-    lead = (anchors * (take_rows(candidates, inputs.target) - _mean_of_remaining(candidates, inputs))).sum(1)
-    lead = lead / local.number(local.options["temperature"])
-    if inputs.candidate_bias is None:
-        return lead
-    # An infinite bias could not be taken out of a sum again, so those are counted apart.
-    bias, barred = inputs.candidate_bias[:, None], inputs.candidate_bias[:, None].isneginf()
-    mean_bias = _mean_of_remaining(bias.masked_fill(barred, 0), inputs)
-    mean_bias = mean_bias.masked_fill(_mean_of_remaining(barred.to(bias.dtype), inputs) > 0, -math.inf)
-    return lead + (take_rows(bias, inputs.target) - mean_bias)[:, 0]
+    bias = torch.zeros_like(candidates[:, 0]) if inputs.candidate_bias is None else inputs.candidate_bias
+    total_bias, count = _sum_of_remaining(torch.stack([bias, torch.ones_like(bias)], 1), inputs).unbind(1)
+    mean = _sum_of_remaining(candidates, inputs) / count.detach()[:, None]
+    lead = (anchors * (take_rows(candidates, inputs.target) - mean)).sum(1) / local.number(local.options["temperature"])
+    return lead + (take_rows(bias[:, None], inputs.target)[:, 0] - total_bias / count.detach())
 
 
-def _mean_of_remaining(rows: Tensor, inputs: Any) -> Tensor:
-    """For each anchor, the mean of the candidates' `rows` that the ids do not leave out."""
+def _sum_of_remaining(rows: Tensor, inputs: Any) -> Tensor:
+    """For each anchor, the sum of the candidates' `rows` that the ids do not leave out.
+
+    They are summed by id, and an anchor adds the sums before and after its own. Subtracting would lose digits.
+    """
     if inputs.ids is None or not len(inputs.ids):
-        return rows.mean(0, keepdim=True)
-    ordered, nobodys = inputs.ids.sort().values, len(inputs.ids)
-    anchors_group = torch.searchsorted(ordered, inputs.ids)
-    group = torch.searchsorted(ordered, inputs.negative_ids).clamp_max(nobodys - 1)
-    group = group.where(ordered[group] == inputs.negative_ids, nobodys)
-    target_stays = (group[inputs.target] == anchors_group)[:, None]
-
-    def over_remaining(x: Tensor) -> Tensor:
-        by_group = sum_rows(x, group, nobodys + 1)
-        return x.sum(0) - take_rows(by_group, anchors_group) + take_rows(x, inputs.target) * target_stays
-
-    return over_remaining(rows) / over_remaining(rows.new_ones(len(rows), 1))
+        return rows.sum(0, keepdim=True)
+    ordered, last = inputs.ids.sort().values, len(inputs.ids)  # the last group has the ids of no anchor
+    own = torch.searchsorted(ordered, inputs.ids)
+    group = torch.searchsorted(ordered, inputs.negative_ids).clamp_max(last - 1)
+    group = group.where(ordered[group] == inputs.negative_ids, last)
+    by_group = sum_rows(rows, group, last + 1)
+    before, after = F.pad(by_group[:-2].cumsum(0), (0, 0, 1, 0)), by_group[1:].flip(0).cumsum(0).flip(0)
+    target_stays = (group[inputs.target] == own)[:, None]
+    return take_rows(before + after, own) + take_rows(rows, inputs.target).where(target_stays, 0)

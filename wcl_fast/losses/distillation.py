@@ -55,7 +55,8 @@ def distillation_loss(
         validation.second_encoder("teacher", teacher, ("anchors", "candidates"))
         inputs = Inputs(anchors, negatives=candidates, guide_first=teacher[0], guide_negatives=teacher[1])
         rectangle.check_embeddings(NAMES, inputs)
-        validation.row_count("candidates", len(candidates), least=0 if gather_candidates else 1)
+        pooled = validation.flag("gather_candidates", gather_candidates)
+        validation.row_count("candidates", len(candidates), least=0 if pooled else 1)
     except (TypeError, ValueError) as error:
         refuse(error, anchors, common)
     teachers = temperature if teacher_temperature is None else teacher_temperature

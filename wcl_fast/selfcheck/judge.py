@@ -102,7 +102,7 @@ def _comparisons(call: LossCall, found: Result, expected: Result, precision: str
 
 def _against_dense(call: LossCall) -> list[Comparison]:
     """Both fast back ends run the same maths, so a fault in it would not show between them."""
-    if not len(call.first):
+    if not len(call.first) or not len(call.arguments.get("candidates", call.first)):
         return []
     dense = call.sampled(DENSE_SAMPLES).in_float64("reference")
     if dense.sums_only:  # among so few candidates a sum can be empty, and its −∞ would swallow the others

@@ -95,17 +95,26 @@ class LossCall:
         return replace(self.with_arguments(reduction="none"), counted=anchors)
 
     def sampled(self, count: int) -> "LossCall":
-        """On this rank alone, with at most `count` samples from all over the batch, and as many other candidates."""
+        """On this rank alone, with at most `count` samples from all over the batch, and about as many candidates."""
         given, rows = self.arguments, _telling_rows(self.arguments, count)
         batch, candidates = len(self.first), len(given.get("candidates", ()))
-        columns = rows if candidates == batch else _spread(candidates, count, rows.device)
+        columns, named = _spread(candidates, count, rows.device), given.get("target", given.get("positive"))
+        if named is not None:  # the candidates that these rows name must stay
+            named = named.long()[rows]
+            counts = named != given.get("ignore_index", -1)
+            columns = torch.cat([columns, named[counts]]).unique()
+            named = torch.searchsorted(columns, named).where(counts, named)
+        elif candidates == batch:
+            columns = rows
 
         def cut(name: str, x: Tensor) -> Tensor:
             if name in _NUMBERS or not x.dim():
                 return x
-            if name in ("positive", "target"):  # any of the candidates that are left will do
-                return x[rows].where(x[rows] == given.get("ignore_index", -1), x[rows] % max(1, len(columns)))
-            if name in _PER_CANDIDATE and "candidates" not in given:
+            if name in ("positive", "target") and named is not None:
+                return named
+            if "candidates" in given and name.startswith(("candidate", "guide[1]", "teacher[1]")):
+                return x.detach()[columns].requires_grad_(x.requires_grad)
+            if name in _PER_CANDIDATE:
                 return torch.cat([x[rows], x[batch:][_spread(len(x) - batch, count, x.device)]])
             chosen = rows if len(x) == batch else _spread(len(x), count, x.device)
             return x.detach()[chosen].requires_grad_(x.requires_grad)
@@ -191,7 +200,7 @@ def _is_embedding(name: str, x: Tensor) -> bool:
 def _mapped(arguments: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
     def mapped(name: str, value: Any) -> Any:
         if name in ("guide", "values", "teacher") and value is not None:
-            return [change(name, x) for x in value]
+            return [change(f"{name}[{n}]", x) for n, x in enumerate(value)]
         return change(name, value) if isinstance(value, Tensor) else value
 
     return {name: mapped(name, value) for name, value in arguments.items()}

@@ -13,7 +13,7 @@ from wcl_kernels.gpu.host.tiling import Tiling
 from wcl_kernels.gpu.host.translate import Variant, for_triton
 from wcl_kernels.gpu.host.variants import accumulator_variant, sloped_terms
 from wcl_kernels.maths import Anchor, RowMax
-from wcl_kernels.problem import Derivatives, RowInfo
+from wcl_kernels.problem import Derivatives, RowInfo, Target
 
 LN2 = tl.constexpr(maths.LN2)
 DLOGIT_RANGE = tl.constexpr(maths.DLOGIT_RANGE)
@@ -98,8 +98,11 @@ def _epilogue(
     else:
         row_max = RowMax(*records.load_fields(row_max_place, stats_stride, len(RowMax._fields)))
     common = records.load_scalars(scalars)
+    bias = common.bias
+    if VARIANT.target_row is not None:
+        bias = Target(*records.load_fields(place + VARIANT.target_row * stats_stride, stats_stride, 2)).bias
     anchor = Anchor(
-        positive=info.positive * common.scale + common.bias,
+        positive=info.positive * common.scale + bias,
         row_max=row_max.main * LN2,
         candidates=acc.candidates if ACC.counts else candidates.to(tl.float32),
         scale=common.scale,
@@ -164,6 +167,7 @@ def plan_epilogue(tiling: Tiling, slots: Slots, second_slots: int, band: int, an
         epilogue=for_triton(loss.epilogue),
         options=loss.options,
         sloped_terms=sloped_terms(tiling),
+        target_row=None if tiling.shapes.dtypes.candidate_bias is None else rows.values,  # if a target has a bias
         row_max_row=rows.row_max,
         derivatives_row=rows.derivatives,
         slopes_row=rows.slopes,

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from wcl_kernels.backend import Losses
 from wcl_kernels.maths import LN2, Anchor, Outcome, Record, RowMax
-from wcl_kernels.problem import Derivatives, RowInfo
+from wcl_kernels.problem import Derivatives, RowInfo, Target
 from wcl_kernels.tiled.accumulator import Accumulator, empty_accumulator
 from wcl_kernels.tiled.tile import Context
 
@@ -27,6 +27,8 @@ def epilogue(context: Context, anchors: range, acc: Accumulator | None) -> Losse
     row_max = maxima.main * LN2 if shifted else 0.0
     # The same way as a tile's logits, so that the rounding of the scale cancels between them.
     positive = context.logits(info.positive * context.gain_squared)
+    if problem.shapes.dtypes.candidate_bias is not None:
+        positive = positive + context.record(Target, rows.values, anchors).bias
     candidates = float(problem.candidates) if acc.candidates is None else acc.candidates
     anchor = Anchor(positive, row_max, candidates, numbers.scale, numbers.options, None, None)
     if "guide_positive" in problem.loss.reads:

@@ -115,12 +115,12 @@ class Tile:
         return dots
 
     def _leave_out_targets(self) -> None:
-        """The other logits get their bias, less the target's. The rows are always the anchors."""
+        """The other logits get their bias. The rows are always the anchors."""
         context, (sweep, rows, columns) = self.context, self.area
         target = context.record(Target, context.problem.stats_rows.values, rows, ROWS)
         if context.problem.shapes.dtypes.candidate_bias is not None:
             candidate = context.record(Target, context.problem.stats_rows.values, columns, COLUMNS)
-            self.dots.add_(candidate.bias - target.bias, alpha=LOG2E)
+            self.dots.add_(candidate.bias, alpha=LOG2E)
         place = target.place.long() - (columns.start - sweep.columns.whole.start)
         nearest = place.clamp(0, len(columns) - 1)
         for dots in (self.dots, self.guide_dots):

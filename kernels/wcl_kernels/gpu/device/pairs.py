@@ -212,7 +212,7 @@ def adjusted(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, 
         target, other = Target(*anchor.anchor_values), Target(*candidate.anchor_values)
         if PAIRS.biased:
             to_dots = tl.div_rn(LOG2E, logit_factors(constants.scalars).main)
-            dots = Dots(dots.main + (other.bias - target.bias) * to_dots, dots.guide, dots.same_id, dots.columns)
+            dots = Dots(dots.main + other.bias * to_dots, dots.guide, dots.same_id, dots.columns)
         dots = leave_out(dots, other.place != target.place, PAIRS)
     return dots
 
