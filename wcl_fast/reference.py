@@ -155,10 +155,11 @@ def _own_weights(
 
 
 def _softmax_loss(pairs: Pairs, t: Scalar, weights: Tensor | float = 1.0, tau_plus: float | None = None) -> Tensor:
-    """log(1 + G/p), with G and p divided by the row's largest exponential so that neither overflows."""
+    """log(1 + G/p), with G and p divided by the row's largest term so that neither overflows."""
     left_out = pairs.excluded | (weights == 0)
     logits = ((pairs.cos - pairs.positive) / t).masked_fill(left_out, -math.inf)
-    shift = logits.detach().amax(1, keepdim=True).clamp_min(0)
+    sizes = logits + weights.clamp_min(LEAST_WEIGHT).log() if isinstance(weights, Tensor) else logits
+    shift = sizes.detach().amax(1, keepdim=True).clamp_min(0)
     e, p = (logits - shift).exp(), (-shift).exp()
     g = pairs.sum(e if isinstance(weights, float) and weights == 1 else weights * e)
     if tau_plus is not None:

@@ -38,8 +38,8 @@ class Ties(NamedTuple):
 
 
 LEAF = "leaf"  # a step that reads one of the `WeightInputs`, or of the anchor's values and the constants after them
-# A smaller weight, the function's times the candidate's, counts as 0. Sums are kept in units of the largest e that
-# counts, and would otherwise underflow.
+# A smaller weight, the function's times the candidate's, counts as 0. Sums are kept in units of their largest
+# term, in which the e of such a pair could overflow.
 LEAST_WEIGHT = 1e-30
 
 

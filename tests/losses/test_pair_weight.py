@@ -250,3 +250,17 @@ def test_compiled_with_comparisons_that_are_called_as_functions(backend, compare
     for flag in (2, 1, 0.5, 1.0):
         expected = wcl_fast.logsumexp(query, key) + math.log(1 + 2 * compare(1, flag) + 4 * compare(flag, 1))
         assert_near([compiled(query, key, flag)], [expected])
+
+
+def test_a_heavy_pair_counts_from_far_below_the_largest_logit(backend):
+    generator = torch.Generator().manual_seed(0)
+    query, key = (x.to(DEVICE).requires_grad_() for x in torch.randn(2, 40, 3, generator=generator))
+    cos = F.normalize(query.double()) @ F.normalize(key.double()).T
+    log_weights = torch.where(cos > 0, -60.0, 60.0).fill_diagonal_(0)
+    expected = F.cross_entropy(cos / 0.01 + log_weights, torch.arange(40, device=DEVICE))
+
+    def weight(pair):
+        return op.where(pair.cos > 0, math.exp(-60), math.exp(60))
+
+    found = wcl_fast.info_nce_loss(query, key, temperature=0.01, pair_weight=weight, backend=backend)
+    assert_near(with_gradients(found, query, key), with_gradients(expected, query, key), 2e-4)

@@ -56,7 +56,12 @@ def _add_tile(
         guide_max = acc.row_max.guide
         if ACC.guide_max:
             guide_max = tl.max(dots.guide, AXIS) * factors.guide
-        acc = accumulator.raised(acc, RowMax(tl.max(dots.main, AXIS) * factors.main, guide_max), constants.options, ACC)
+        if len(PAIRS.weight_steps) > 0:  # a heavy pair can make up the sum from far below the largest logit
+            binary_exponent = (rule.weight.to(tl.int32, bitcast=True) >> 23) - 127
+            main_max = tl.max(dots.main * factors.main + binary_exponent.to(tl.float32), AXIS)
+        else:
+            main_max = tl.max(dots.main, AXIS) * factors.main
+        acc = accumulator.raised(acc, RowMax(main_max, guide_max), constants.options, ACC)
         row_max = RowMax(*expanded(acc.row_max, AXIS))
         anchor = Stats(anchor.info, row_max, anchor.norms, anchor.fingerprints, anchor.anchor_values)
 

@@ -262,7 +262,13 @@ class Tile:
         fields, own_max = _NO_FIELDS | self._plain_fields(rule, reads, dim), None
         if shifted:
             if finds_max and sweep_pass.rescale:
-                main = rule.dots.amax(dim).clamp_min_(NO_MAX)
+                # Under a weight function, a heavy pair can make up the sum from far below the largest logit.
+                sizes = (
+                    rule.weight.log2().add_(rule.dots)
+                    if rule.weight is not None and problem.request.steps
+                    else rule.dots
+                )
+                main = sizes.amax(dim).clamp_min_(NO_MAX)
                 guide = rule.guide_dots.amax(dim).clamp_min_(NO_MAX) if "guide_e" in problem.loss.reads else main
                 own_max = RowMax(main, guide)
             row_max = own_max or self.context.record(RowMax, problem.stats_rows.row_max, self.area.anchors(dim))
