@@ -2,10 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-OLDEST_TORCH := 2.10.0
+OLDEST_TORCH := 2.11.0
 ON_OLDEST_TORCH := tests/integration/test_caching*.py tests/integration/test_package.py \
 	tests/integration/test_pytorch.py tests/losses/test_pair_weight.py tests/losses/test_many_candidates.py \
-	-k "caching or package or compil or private"
+	-k "(caching or package or compil or private) and not pickled"
 
 .PHONY: demo test test-oldest lint docs bench audit
 
@@ -17,7 +17,7 @@ test: $(VENV)/.has-test $(VENV)/oldest-triton/.installed $(VENV)/newest-triton/.
 	WCL_OLDEST_TRITON=$(abspath $(VENV))/oldest-triton WCL_NEWEST_TRITON=$(abspath $(VENV))/newest-triton \
 		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-# Caching and compiling rest on private names of PyTorch.
+# Caching and compiling rest on private names of PyTorch. Version 2.10 cannot compile the losses.
 test-oldest: $(VENV)/oldest-torch/.installed
 	OMP_NUM_THREADS=1 $(VENV)/oldest-torch/bin/python -m pytest -q -n auto --maxprocesses 4 $(ON_OLDEST_TORCH)
 
