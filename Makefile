@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 OLDEST_TORCH := 2.11.0
 ON_OLDEST_TORCH := tests/integration/test_caching*.py tests/integration/test_package.py \
 	tests/integration/test_pytorch.py tests/losses/test_pair_weight.py tests/losses/test_many_candidates.py \
-	-k "(caching or package or compil or private) and not pickled"
+	-k "(caching or package or compil or private) and not (pickled or reference or triton)"
 
 .PHONY: demo test test-oldest lint docs bench audit
 

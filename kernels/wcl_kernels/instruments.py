@@ -7,13 +7,10 @@ The only other state that changes what a back end does is `tiles.tuning`.
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from wcl_kernels.gpu.host.launch import Launch
 
 
 class Disturbance(NamedTuple):
@@ -23,13 +20,13 @@ class Disturbance(NamedTuple):
     first_slope: float = 1.0  # a factor
 
 
-watchers: list[list["Launch"]] = []  # of the whole process, as a backward pass runs on a thread of its own
+watchers: list[list[Any]] = []  # of the whole process, as a backward pass runs on a thread of its own
 disturbance: ContextVar[Disturbance | None] = ContextVar("disturbance", default=None)  # of one thread only
 
 
 @contextlib.contextmanager
-def watched() -> Iterator[list["Launch"]]:
-    """Yields a list that gains every launch of a kernel."""
+def watched() -> Iterator[list[Any]]:
+    """Yields a list that gains the `Launch` of every kernel."""
     watchers.append([])
     try:
         yield watchers[-1]
