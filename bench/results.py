@@ -66,8 +66,9 @@ def _results_page(records: Record) -> str:
     machine = "{device}, with Python {python}, PyTorch {torch} and Triton {triton}".format(**records["environment"])
     parts = [
         "# Results",
-        f"These figures come from one run of `python -m bench.results --measure` on {machine}. It writes this "
-        "page from [its records](results.json). [Performance](performance.md) has the methods.",
+        "These figures come from one run of `python -m bench.results --measure`, which writes this page "
+        "from [its records](results.json). [Performance](performance.md) has the methods.",
+        f"The machine: {machine}.",
         "## Whole training steps\n\n`python -m bench.steps`",
         steps.table(records["steps"]),
         f"## The losses alone\n\n`pytest bench/ --losses {','.join(LOSSES)}`",

@@ -42,9 +42,10 @@ def _columns(stats: Tensor, side: Side) -> Tensor:
 def _store_fingerprints(problem: Problem, embeddings: BySide, own: Tensor, of_positive: Tensor) -> None:
     """Each is stored as its place among the positives' fingerprints, which a float holds and all ranks agree on."""
     sides, dtype = problem.sides, problem.shapes.float_dtype
-    positives = fingerprints(embeddings.second.to(dtype))
+    rows = embeddings.second.to(dtype)
     if problem.layout.views == 2:
-        positives = torch.stack([positives, fingerprints(embeddings.first.to(dtype))], 1).flatten()
+        rows = torch.stack([rows, embeddings.first.to(dtype)], 1).flatten(0, 1)
+    positives = fingerprints(rows)
     ordered = positives.sort().values
     places = torch.searchsorted(ordered, positives)
     start = sides.first.first_sample

@@ -37,8 +37,8 @@ def checked_call(
 
     A function that made its `inputs` out of other arguments passes those `as_given`, so that the call can be repeated.
     """
-    agreed = None
-    if _waits_for_ranks(common):
+    agreed, across_ranks = None, _spans_ranks(common)
+    if across_ranks and _waits_for_ranks(common):
 
         def check_and_describe() -> agreement.Description:
             named, given = _with_guide(names, inputs, guide, pair_weight)
@@ -52,7 +52,7 @@ def checked_call(
         agreed = agreement.agree(check_and_describe, names, inputs, common.get("process_group"))
 
     named, given = _with_guide(names, inputs, guide, pair_weight)
-    if _spans_ranks(common):
+    if across_ranks:
         chosen = complete(common)
         validation.tensors(named, given, with_views)
         given = given if agreed is None else _in_dtypes(given, agreed.dtypes)

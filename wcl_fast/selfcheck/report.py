@@ -111,7 +111,9 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         found = torch.cuda.get_device_properties(device)
         return f"{found.name} (sm_{found.major}{found.minor}, {found.total_memory / 2**30:.0f} GiB)"
-    return f"{platform.machine()} CPU (threads: {torch.get_num_threads()})" if device.type == "cpu" else str(device)
+    if device.type != "cpu":
+        return str(device)
+    return f"{torch.cpu.get_capabilities()['cpu_name']} CPU (threads: {torch.get_num_threads()})"
 
 
 def surroundings(devices: Iterable[torch.device]) -> str:

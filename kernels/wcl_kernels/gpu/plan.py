@@ -23,6 +23,7 @@ from wcl_kernels.problem import BySide, Inputs, Numbers, PerInput, Problem, Regi
 from wcl_kernels.workspace import Kept
 
 ROW_PADDING = tiles.ROW_PADDING
+_KERNELS_INPUTS = Inputs._fields.index("negative_mask")  # no kernel reads this field or a later one
 padded_width, is_early = tiles.padded_width, tiling.is_early
 
 
@@ -79,6 +80,7 @@ class Plan:
         self.problem = problem
         self.floats = functools.partial(torch.empty, dtype=torch.float32, device=problem.shapes.device)
         self.float16s = functools.partial(torch.empty, dtype=torch.float16, device=problem.shapes.device)
+        self.finished = problem.request.wanted._replace(candidate_bias=False)  # the gradients that `finish` writes
         self.scalars_size = scalars_size(problem.request)
         self.fields = {each: accumulator_variant(problem, each).fields for each in problem.loss.passes}
 
@@ -104,7 +106,16 @@ class Plan:
         scale, bias, *options = aligned(numbers.scale, numbers.bias, *numbers.options)
         largest = None if problem.request.normalize else _largest_elements(problem, inputs)
         self.prepare_launch(
-            Inputs(*aligned(*inputs)), scale, bias, tuple(options), largest, main, guide, ids, stats, scalars
+            Inputs(*aligned(*inputs[:_KERNELS_INPUTS])),
+            scale,
+            bias,
+            tuple(options),
+            largest,
+            main,
+            guide,
+            ids,
+            stats,
+            scalars,
         )
         return Work(Operands(main, guide, ids, None), numbers, stats, scalars)
 
@@ -154,7 +165,7 @@ class Plan:
         return self.dlogit_unit(work) * _scalars(work).first_factor
 
     def finish(self, work: Work, trained: PerInput, upstream: Tensor) -> PerInput:
-        wanted = self.problem.request.wanted._replace(candidate_bias=False)
+        wanted = self.finished
         gradients = PerInput(*[_contiguous_like(x) if want else None for x, want in zip(trained, wanted, strict=True)])
         partials = self.floats(finish.PARTIALS, self.finish_launch.grid[0]) if wanted.scale or wanted.bias else None
         upstream, *embeddings = aligned(upstream, trained.first, trained.second, trained.negatives)
