@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -22,7 +22,7 @@ from wcl_fast.selfcheck.report import device_name
 ROOT = Path(__file__).parents[1]
 RECORDS, PLOT = ROOT / "docs/results.json", ROOT / "docs/figures/wcl.png"
 LOSSES = ("wcl", "nt-xent", "clip", "siglip", "cross-entropy", "distillation")
-BATCHES = (256, 1024, 4096)
+BATCHES, TURNS = (256, 1024, 4096), 15
 OURS = "triton" if DEVICE == "cuda" else "torch"
 # Under each heading, the commands whose output is recorded as it is.
 COMMANDS = {
@@ -38,16 +38,26 @@ def _output(command: str) -> str:
     return subprocess.run(arguments, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
+def _in_turns(workload: Workload) -> list[Record]:
+    """The implementations take turns, so that their ratios hold on a machine whose speed drifts."""
+    contenders: list[Callable[[], object]] = []
+
+    def enter(step: Callable[[], object]) -> list[float]:
+        contenders.append(step)
+        return [measure.time_once(step)]
+
+    records = [measure.benchmark(name, workload, "forward+backward", enter) for name in (OURS, "dense", "compiled")]
+    turns = [[measure.time_once(step) for step in contenders] for _ in range(TURNS)]
+    by_record = zip(records, zip(*turns, strict=True), strict=True)
+    return [record | measure.timings(times, workload) for record, times in by_record]
+
+
 def measured() -> Record:
     workloads = [Workload(loss, batch) for loss in LOSSES for batch in BATCHES]
     return {
         "environment": measure.environment() | {"device": device_name(torch.device(DEVICE))},
         "steps": [steps.compare(workload) for workload in steps.WORKLOADS],
-        "losses": [
-            measure.benchmark(name, workload, "forward+backward")
-            for workload in workloads
-            for name in (OURS, "dense", "compiled")
-        ],
+        "losses": [record for workload in workloads for record in _in_turns(workload)],
         "outputs": {command: _output(command) for commands in COMMANDS.values() for command in commands},
     }
 
@@ -71,7 +81,7 @@ def _results_page(records: Record) -> str:
         f"The machine: {machine}.",
         "## Whole training steps\n\n`python -m bench.steps`",
         steps.table(records["steps"]),
-        f"## The losses alone\n\n`pytest bench/ --losses {','.join(LOSSES)}`",
+        f"## The losses alone\n\nThese are the steps of `pytest bench/`, timed in {TURNS} turns.",
         report.ratio_table(records["losses"]),
     ]
     for heading, commands in COMMANDS.items():

@@ -134,7 +134,7 @@ def benchmark(name: str, workload: Workload, passes: str, timer: Timer = time_ro
         _expected(workload)
         _check_same(name, workload, step(), backward)
         peak = peak_bytes(step)
-        times = sorted(timer(captured(step) if passes == "graph" else step))
+        times = timer(captured(step) if passes == "graph" else step)
     except Exception as error:
         if not (dense and _is_out_of_memory(error)):
             raise
@@ -143,9 +143,13 @@ def benchmark(name: str, workload: Workload, passes: str, timer: Timer = time_ro
         if DEVICE == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
-    seconds = statistics.median(times)
-    spread = {"fastest": times[0], "slowest": times[-1], "rounds": len(times)}
-    return record | {"seconds": seconds, **spread, "pairs_per_second": pairs / seconds, "peak_mib": peak / MIB}
+    return record | timings(times, workload) | {"peak_mib": peak / MIB}
+
+
+def timings(times: Sequence[float], workload: Workload) -> Record:
+    seconds, pairs = statistics.median(times), WITH_COMPOSED[workload.case].pairs(workload.batch)
+    spread = {"fastest": min(times), "slowest": max(times), "rounds": len(times)}
+    return {"seconds": seconds, **spread, "pairs_per_second": pairs / seconds}
 
 
 def matmul_ceiling(dtype: str, size: int | None = None) -> float:

@@ -9,6 +9,7 @@ side against all others. In the other, it has *one rectangle*: its own anchors, 
 against all candidates. It then works out a part of every candidate's gradient, and sends that to the row's *home*.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -164,6 +165,9 @@ def regime_of(request: Request, shapes: Shapes, numbers: Numbers) -> Regime:
     if isinstance(scale, Tensor):
         return Regime(False, True, False, dtypes)
     scale, steepness = 1 / scale if request.inverted and scale else scale, loss.steepness(numbers.options)
+    if loss.has_teacher:  # only the torch back end's operands carry the teacher's own scale
+        steepness = numbers.options.teacher_scale / scale if request.backend == "torch" else math.inf
+        steepness = steepness if isinstance(steepness, Tensor) else max(1.0, steepness)
     # Weights and rows that are not normalised widen the range of the sums, so those track their maxima.
     weighted = bool(request.steps) or shapes.dtypes.weights is not None or shapes.dtypes.candidate_bias is not None
     plain = loss.exponential and request.normalize and not weighted

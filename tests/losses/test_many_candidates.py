@@ -210,6 +210,17 @@ def test_distillation(backend, precision, width, t, teacher_t, noise, normalize)
     assert_meets_table(found, expected, [anchors, candidates, learnt], precision, t)
 
 
+@pytest.mark.parametrize(("t", "teacher_t", "noise"), [(0.04, 0.036, 0.3), (0.07, 0.5, 3.0), (0.5, 0.005, 3.0)])
+def test_distillation_at_fixed_temperatures_over_whole_blocks_of_candidates(t, teacher_t, noise):
+    anchors, candidates, _ = problem(128, noise, candidates=256)
+    teacher = problem(128, 0.9 * noise, candidates=256)[:2]
+    expected = soft_cross_entropy(logits_of(anchors, candidates, t), logits_of(*teacher, teacher_t)).mean()
+    with mock.patch.object(sweeps, "CPU_TILES", sweeps.TileSizes(32, 2, 256)):
+        found = distillation_loss(anchors, candidates, teacher, temperature=t, teacher_temperature=teacher_t)
+    assert (expected < 1e-4) == (noise < 1)
+    assert_meets_table(found, expected, [anchors, candidates], "exact", min(t, teacher_t))
+
+
 @every_backend
 def test_one_candidate_leaves_nothing_to_learn(backend):
     anchors, candidates, target = problem(anchors=1, candidates=1)

@@ -48,4 +48,4 @@ def soft_cross_entropy(sums: Taught, anchor: Anchor) -> Outcome:
 
 
 TAUGHT = Pass(taught, rescale=rescale_taught)
-DISTILLATION = PairLoss("distillation", TAUGHT, soft_cross_entropy, slopes=Slopes, options=TeacherOptions, bounded_to=0)
+DISTILLATION = PairLoss("distillation", TAUGHT, soft_cross_entropy, slopes=Slopes, options=TeacherOptions)

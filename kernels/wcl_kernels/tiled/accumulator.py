@@ -7,7 +7,9 @@ from torch import Tensor
 
 from wcl_kernels.backend import Shards
 from wcl_kernels.maths import NO_MAX, Pass, Record, RowMax, returned_type
-from wcl_kernels.tiled.tile import Context, Terms
+from wcl_kernels.tiled.tile import ROWS, Context, Terms
+
+_BLOCK = 128
 
 
 class Accumulator(NamedTuple):
@@ -18,10 +20,20 @@ class Accumulator(NamedTuple):
     candidates: Tensor | None
 
 
+def _largest(keys: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`keys.max(dim)`. A CPU finds a maximum much faster than its place, so it first finds the block that holds it."""
+    if not keys.is_cpu or dim != ROWS or keys.shape[1] % _BLOCK:
+        return keys.max(dim)
+    blocks = keys.unflatten(1, (-1, _BLOCK))
+    block = blocks.amax(2).argmax(1)
+    key, within = blocks[torch.arange(len(keys)), block].max(1)
+    return key, block * _BLOCK + within
+
+
 def accumulator_of(terms: Terms, sweep_pass: Pass, dim: int) -> Accumulator:
     kind = type(terms.values)
     if sweep_pass.picks:
-        key, index = terms.values.key.max(dim)
+        key, index = _largest(terms.values.key, dim)
         return Accumulator(kind(key=key, column=terms.values.column[index]), None, None)
     return Accumulator(kind(*[value.sum(dim) for value in terms.values]), terms.row_max, terms.candidates)
 
