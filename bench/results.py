@@ -31,6 +31,10 @@ COMMANDS = {
     "Launches and host time": ["bench.launches"],
     "Estimates for an H100": ["bench.estimate", "bench.candidates --estimate --anchors 4096 --candidates 1000000"],
 }
+REMARKS = {
+    "Matrix products": "These are counts, and nothing ran on a GPU.",
+    "Estimates for an H100": "The compile audit fails if an estimate exceeds its ceiling.",
+}
 
 
 def _output(command: str) -> str:
@@ -81,11 +85,12 @@ def _results_page(records: Record) -> str:
         f"The machine: {machine}.",
         "## Whole training steps\n\n`python -m bench.steps`",
         steps.table(records["steps"]),
-        f"## The losses alone\n\nThese are the steps of `pytest bench/`, timed in {TURNS} turns.",
+        f"## The losses alone\n\nThese are the steps of `pytest bench/`. They took turns, {TURNS} times each.",
         report.ratio_table(records["losses"]),
     ]
     for heading, commands in COMMANDS.items():
-        parts += [f"## {heading}", *(f"`python -m {command}`\n\n{records['outputs'][command]}" for command in commands)]
+        parts.append(f"## {heading}\n\n{REMARKS.get(heading, '')}".strip())
+        parts += [f"`python -m {command}`\n\n{records['outputs'][command]}" for command in commands]
     return "\n\n".join(parts) + "\n"
 
 

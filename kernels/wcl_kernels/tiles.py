@@ -104,7 +104,7 @@ def keys(
     last = "laden" if laden else "kept" if kept else "narrow" if width <= NARROW_WIDTH else ""
     finest = [f"{specific} {last}"] if last else []
     found = [*finest, specific, f"{general} {term}", f"{general} {regime}", general]
-    return [f"{found[0]} targeted", *found] if targeted else found
+    return [f"{specific if last == 'narrow' else found[0]} targeted", *found] if targeted else found
 
 
 def _can_match(key: str) -> bool:

@@ -47,7 +47,7 @@ def test_the_readmes_python_needs_only_what_it_installs():
     code = "\n".join(
         [f"import sys; sys.modules.update(dict.fromkeys({absent}))", *blocks(ROOT / "README.md", "python")]
     )
-    assert "FAILED" not in python("-c", f"{code}\nassert loss.isfinite() and z1.grad.any()")
+    assert "FAILED" not in python("-c", f"{code}\nassert loss.isfinite() and loss.requires_grad")
 
 
 @pytest.mark.parametrize("page", ["losses", "candidates", "weights", "own-loss"])

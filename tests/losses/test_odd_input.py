@@ -206,7 +206,7 @@ def test_a_second_derivative_is_right_or_refused(case, backend):
         return gradients(case, inputs, first.square().sum())
 
     wanted = second("reference")
-    if case.function == "bias_amplifying_loss":
+    if case.function == "bias_amplifying_loss" or "mining" in case.options:  # PyTorch differentiates these
         assert_near([second(backend)], [wanted])
     else:
         with pytest.raises(RuntimeError, match='backend="reference"'):

@@ -149,7 +149,7 @@ def test_metrics_reach_json_lines_and_tensorboard(wcl, tmp_path):
 )
 def test_a_step_reads_no_value_from_the_device(keys, monkeypatch):
     """Meta tensors have no values, so reading one raises. Gradient caching's check of its replay does read one."""
-    monkeypatch.setattr("wcl_fast.caching.drift.Drift.check", lambda _: None)
+    monkeypatch.setattr("wcl_fast.caching.drift.Drift.excess", lambda *_: 0.0)
     recipe = Recipe(model="convnet", image_size=8, color_strength=1, grey=0.2, blur=0.5, backend="reference", **keys)
     monkeypatch.setitem(augment.CHUNK_PIXELS, "meta", 1 << 20)
     monkeypatch.setattr(learner, "autocast", lambda *_: torch.autocast("cpu", enabled=False))

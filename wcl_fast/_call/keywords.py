@@ -55,7 +55,8 @@ def complete(common: Mapping[str, Any]) -> dict[str, Any]:
 
 def exact_by_default(common: Mapping[str, Any]) -> dict[str, Any]:
     """For a formula in which ordinary training makes terms cancel, so that rounding must be asked for by name."""
-    return {**common, "precision": "exact"} if common.get("precision", "auto") == "auto" else dict(common)
+    precision = common.get("precision", "auto")
+    return {**common, "precision": "exact" if isinstance(precision, str) and precision == "auto" else precision}
 
 
 @constant_when_compiled

@@ -60,12 +60,12 @@ def wcl_loss(
     """
     inputs = Inputs(z1, z2, guide_first=b1, guide_second=b2, mask=mask, ids=ids, weights=candidate_weight)
     options = {"temperature": temperature, "tau_plus": tau_plus, "difficulty": difficulty}
-    keywords = common if difficulty == "similarity" else exact_by_default(common)  # 2 − 2·cos cancels near a collapse
-    call = checked_call("wcl_loss", WCL_INPUTS, inputs, options, keywords)
+    by_distance = isinstance(difficulty, str) and difficulty == "distance"  # 2 − 2·cos cancels near a collapse
+    call = checked_call("wcl_loss", WCL_INPUTS, inputs, options, exact_by_default(common) if by_distance else common)
     t, tau_plus = call.options["temperature"], call.options["tau_plus"]
     if call.backend == "reference":
         return call.reduce(call.dense(reference.wcl, call.number(t), tau_plus, difficulty))
-    maths = wcl.BY_SIMILARITY if difficulty == "similarity" else wcl.BY_DISTANCE
+    maths = wcl.BY_DISTANCE if by_distance else wcl.BY_SIMILARITY
     return call.fused(maths, TWO_VIEWS, Logits(t), softmax.DebiasedOptions(tau_plus, negative_weight=1.0))
 
 

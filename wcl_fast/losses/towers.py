@@ -142,7 +142,8 @@ def clip_loss(
     """
     inputs = Inputs(image, text, mask=mask, ids=ids, weights=candidate_weight)
     options = {"logit_scale": logit_scale, "normalize": normalize, "same_id": same_id}
-    by_id = same_id == "positive" and ids is not None  # the gradients of several positives cancel as they draw together
+    # The gradients of several positives cancel as they draw together.
+    by_id = ids is not None and isinstance(same_id, str) and same_id == "positive"
     call = checked_call("clip_loss", IMAGE_AND_TEXT, inputs, options, exact_by_default(common) if by_id else common)
     scale = call.options["logit_scale"]
     if call.backend == "reference":

@@ -38,8 +38,8 @@ def evaluate(
     """
     if not data.labelled:
         raise UserError(
-            f"scores need labels, and {recipe.data} has none. Give --data a table or class folders, "
-            "or name another layout with --dataset"
+            f"scores need labels, and {recipe.data} has none. Give --data a table, or a folder that holds "
+            "train/CLASS/ and test/CLASS/, or name another layout with --dataset"
         )
     run.check_data_for_analysis(data)
     _check_held_out(run, recipe, data)
