@@ -43,7 +43,7 @@ def _output(command: str) -> str:
 
 
 def _in_turns(workload: Workload) -> list[Record]:
-    """The implementations take turns, so that their ratios hold on a machine whose speed drifts."""
+    """Each implementation is checked and weighed alone, and then all are timed in turns."""
     contenders: list[Callable[[], object]] = []
 
     def enter(step: Callable[[], object]) -> list[float]:
@@ -51,8 +51,7 @@ def _in_turns(workload: Workload) -> list[Record]:
         return [measure.time_once(step)]
 
     records = [measure.benchmark(name, workload, "forward+backward", enter) for name in (OURS, "dense", "compiled")]
-    turns = [[measure.time_once(step) for step in contenders] for _ in range(TURNS)]
-    by_record = zip(records, zip(*turns, strict=True), strict=True)
+    by_record = zip(records, measure.time_in_turns(contenders, TURNS), strict=True)
     return [record | measure.timings(times, workload) for record, times in by_record]
 
 

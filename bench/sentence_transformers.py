@@ -84,8 +84,7 @@ def _peaks_mib(build: Callable[[], dict[str, Step]]) -> list[float]:
 
 
 def table(contenders: dict[str, Step], peaks: Sequence[float], rounds: int) -> str:
-    by_round = [[measure.time_once(step) for step in contenders.values()] for _ in range(rounds)]
-    times = [statistics.median(column) for column in zip(*by_round, strict=True)]
+    times = [statistics.median(each) for each in measure.time_in_turns(list(contenders.values()), rounds)]
     rows = [
         (name, f"{peak:.1f}", f"{peak / peaks[0]:.2f}", f"{seconds:.3g}", f"{seconds / times[0]:.2f}")
         for name, peak, seconds in zip(contenders, peaks, times, strict=True)

@@ -110,8 +110,8 @@ def _step(workload: Workload, ours: bool) -> Callable[[], Tensor]:
 def compare(workload: Workload, rounds: int = 5) -> Record:
     steps = {"usual": _step(workload, ours=False), "ours": _step(workload, ours=True)}
     torch.testing.assert_close(steps["ours"](), steps["usual"](), rtol=1e-3, atol=0)
-    times = [{name: measure.time_once(step) for name, step in steps.items()} for _ in range(rounds)]
-    seconds = {name: statistics.median(each[name] for each in times) for name in steps}
+    times = measure.time_in_turns(list(steps.values()), rounds)
+    seconds = dict(zip(steps, map(statistics.median, times), strict=True))
     peak_mib = {name: measure.peak_bytes(step) / measure.MIB for name, step in steps.items()}
     return {
         "title": workload.title,

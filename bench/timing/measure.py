@@ -59,6 +59,12 @@ time_rounds = functools.partial(timing.time_rounds, device=torch.device(DEVICE))
 peak_bytes = functools.partial(timing.peak_bytes, device=torch.device(DEVICE))
 
 
+def time_in_turns(steps: Sequence[Callable[[], object]], turns: int) -> list[Sequence[float]]:
+    """Each step's times. The steps take turns, so that their ratios hold on a machine whose speed drifts."""
+    by_turn = [[time_once(step) for step in steps] for _ in range(turns)]
+    return list(zip(*by_turn, strict=True))
+
+
 def captured(step: Step) -> Step:
     """The step as a CUDA graph. Each replay overwrites the same results."""
     stream = torch.cuda.Stream()

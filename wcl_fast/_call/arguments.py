@@ -38,7 +38,7 @@ def checked_call(
     A function that made its `inputs` out of other arguments passes those `as_given`, so that the call can be repeated.
     """
     agreed, across_ranks = None, _spans_ranks(common)
-    if across_ranks and _waits_for_ranks(common):
+    if across_ranks and not _promises_even_batches(common):
 
         def check_and_describe() -> agreement.Description:
             named, given = _with_guide(names, inputs, guide, pair_weight)
@@ -100,7 +100,7 @@ def refuse(error: Exception, first: Any, common: Mapping[str, Any]) -> NoReturn:
     def check() -> NoReturn:
         raise error
 
-    if _waits_for_ranks(common):
+    if _spans_ranks(common) and not _promises_even_batches(common):
         agreement.agree(check, None, Inputs(first), common.get("process_group"))
     raise error
 
@@ -109,8 +109,8 @@ def _spans_ranks(common: Mapping[str, Any]) -> bool:
     return common.get("gather_distributed") is True and distributed.spans_ranks(common.get("process_group"))
 
 
-def _waits_for_ranks(common: Mapping[str, Any]) -> bool:
-    return _spans_ranks(common) and common.get("even_batches") is not True
+def _promises_even_batches(common: Mapping[str, Any]) -> bool:
+    return common.get("even_batches") is True
 
 
 def _key(names: Names, inputs: Inputs, common: Mapping[str, Any]) -> Any:

@@ -76,28 +76,6 @@ class MultipleNegativesRankingLoss(original.MultipleNegativesRankingLoss):
     precision = "auto"
     workspace: int | None = None
 
-    def __init__(
-        self,
-        model: SentenceTransformer,
-        scale: float = 20.0,
-        similarity_fct: Similarity = cos_sim,
-        gather_across_devices: bool = False,
-        directions: tuple[Direction, ...] = ("query_to_doc",),
-        partition_mode: PartitionMode = "joint",
-        hardness_mode: HardnessMode = None,
-        hardness_strength: float = 0.0,
-    ) -> None:
-        super().__init__(
-            model,
-            scale=scale,
-            similarity_fct=similarity_fct,
-            gather_across_devices=gather_across_devices,
-            directions=directions,
-            partition_mode=partition_mode,
-            hardness_mode=hardness_mode,
-            hardness_strength=hardness_strength,
-        )
-
     def compute_loss_from_embeddings(self, embeddings: list[Tensor], labels: Tensor | None) -> Tensor:
         """The mean loss of [B, D] embeddings, one tensor for each column. The labels are not used."""
         if runs_original(self, unfused_in_ranking(self) or _spare_positives(self, embeddings)):
@@ -196,28 +174,6 @@ class GISTEmbedLoss(original.GISTEmbedLoss):
     backend = "auto"
     precision = "auto"
     workspace: int | None = None
-
-    def __init__(
-        self,
-        model: SentenceTransformer,
-        guide: SentenceTransformer,
-        temperature: float = 0.01,
-        margin_strategy: MarginStrategy = "absolute",
-        margin: float = 0.0,
-        contrast_anchors: bool = True,
-        contrast_positives: bool = True,
-        gather_across_devices: bool = False,
-    ) -> None:
-        super().__init__(
-            model,
-            guide,
-            temperature=temperature,
-            margin_strategy=margin_strategy,
-            margin=margin,
-            contrast_anchors=contrast_anchors,
-            contrast_positives=contrast_positives,
-            gather_across_devices=gather_across_devices,
-        )
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None) -> Tensor:
         """The mean loss of each column's features: the anchors, their positives, and any number of hard negatives."""
