@@ -148,7 +148,7 @@ def forward(plan: Plan, inputs: Inputs, numbers: Numbers, ranks: Ranks, named: R
     with plan.running():
         with named("prepare"):
             work = plan.prepare(inputs, numbers)
-            if plan.problem.request.steps or loss.ties:
+            if plan.problem.request.steps or any(plan.problem.ties):
                 store_weight_stats(plan.problem, inputs, work.stats)
             if plan.problem.layout.targeted:
                 store_targets(plan.problem, inputs, work.stats)

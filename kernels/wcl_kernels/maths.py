@@ -48,6 +48,7 @@ class Pair(NamedTuple):
     e: Value  # exp(scale · cos − the anchor's row_max)
     guide_e: Value  # the same under the guide, with its own maximum
     alike: Value  # 1 if the two have one id and otherwise 0, in a loss with `by_id`
+    is_copy: Value  # whether the candidate has the numbers of the positive, whose cosine is rounded differently
     column: Value  # the candidate's index
     norms: Record  # what the first pass found for the anchor, in a loss with two
     options: Record
@@ -142,7 +143,6 @@ class PairLoss:
     first_pass: Pass | None = None
     norms: Callable[[Record], Record] | None = None  # from the first pass's sums to `Pair.norms`
     by_id: bool = False  # pairs with one id stay in the sums, as `Pair.alike`
-    ties: bool = False  # a copy of the positive gets exactly the positive's cosine; the loss must have no gradient
     fixed_slopes: Record = None  # the slopes, if they are known before the sums: one sweep can then do it all
     steepness: Callable[[Record], Value] = lambda options: 1.0  # the highest power of `Pair.e` in the last pass
     bounded_to: float = SQUARES_BOUNDED_TO  # the largest steepness / t at which it needs no maxima

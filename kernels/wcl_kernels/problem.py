@@ -78,7 +78,7 @@ class Request(NamedTuple):
 
     @property
     def ties(self) -> Ties:
-        return Ties(main=True, guide=False) if LOSSES[self.loss].ties else ties_of(self.steps)
+        return Ties(main=True, guide=False) if "is_copy" in LOSSES[self.loss].reads else ties_of(self.steps)
 
 
 class Inputs(NamedTuple):

@@ -2,15 +2,17 @@
 
 A positive's cosine and a tile's are rounded differently, so comparing them would let rounding decide about a copy of
 the positive. A tolerance wide enough for tensor cores would also tie rows that merely come close. So a copy is known
-by a *fingerprint* of its numbers, and its cosine is replaced by the positive's.
+by a *fingerprint* of its numbers, and it ties with the positive.
 """
+
+import functools
 
 import torch
 from torch import Tensor
 
 from wcl_kernels.problem import BySide, Fingerprints, Inputs, Problem, Side
 
-_ELEMENTS_AT_ONCE = 2**22  # limits the memory of the 64-bit words
+_WORDS_AT_ONCE = 2**23  # limits the memory of their 64-bit products
 _ODD_FACTORS = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D)
 NO_POSITIVE = -1  # the fingerprint in the stats of a row that is a copy of no positive
 
@@ -24,15 +26,18 @@ def _mixed(words: Tensor) -> Tensor:
 
 
 def fingerprints(rows: Tensor) -> Tensor:
-    """A 64-bit hash of each float32 or float64 row. It is an integer sum, which no order of adding can change."""
-    width, bits = rows.shape[-1], torch.int32 if rows.dtype == torch.float32 else torch.int64
-    by_place = _mixed(torch.arange(1, width + 1, device=rows.device))
+    """A 64-bit hash of each row: the sum of its 16-bit words, each times a random number for its place.
+
+    Two rows of one dtype that differ have the same with a chance of at most 2⁻⁴⁹. No order of adding can change it.
+    """
+    words = rows.shape[-1] * rows.element_size() // 2
+    by_place = _mixed(torch.arange(1, words + 1, device=rows.device))
 
     def of(some: Tensor) -> Tensor:
-        words = some.where(some != 0, 0).view(bits) + by_place  # −0 is 0
-        return _mixed(words.bitwise_xor_(words >> 32)).sum(-1)
+        without_minus_zero = some.where(some != 0, 0).contiguous()
+        return (without_minus_zero.view(torch.int16) * by_place).sum(-1)
 
-    return torch.cat([of(some) for some in rows.detach().split(max(1, _ELEMENTS_AT_ONCE // width))])
+    return torch.cat([of(some) for some in rows.detach().split(max(1, _WORDS_AT_ONCE // words))])
 
 
 def _columns(stats: Tensor, side: Side) -> Tensor:
@@ -41,7 +46,7 @@ def _columns(stats: Tensor, side: Side) -> Tensor:
 
 def _store_fingerprints(problem: Problem, embeddings: BySide, own: Tensor, of_positive: Tensor) -> None:
     """Each is stored as its place among the positives' fingerprints, which a float holds and all ranks agree on."""
-    sides, dtype = problem.sides, problem.shapes.float_dtype
+    sides, dtype = problem.sides, functools.reduce(torch.promote_types, [x.dtype for x in embeddings if x is not None])
     rows = embeddings.second.to(dtype)
     if problem.layout.views == 2:
         rows = torch.stack([rows, embeddings.first.to(dtype)], 1).flatten(0, 1)

@@ -72,7 +72,8 @@ def test_no_loss_changes_its_pair_in_place(name):
     norms = loss.norms_type(*torch.rand(len(loss.norms_type._fields), 4, 1))
     before = [x.clone() for x in (fields, *norms)]
     for sweep_pass in loss.passes:
-        sweep_pass.terms(Pair(*fields, norms=norms, options=loss.options(*[0.5] * len(loss.options._fields))))
+        pair = Pair(*fields, norms=norms, options=loss.options(*[0.5] * len(loss.options._fields)))
+        sweep_pass.terms(pair._replace(is_copy=pair.is_copy > 0.5))
     assert all(map(torch.equal, (fields, *norms), before))
 
 

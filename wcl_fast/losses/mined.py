@@ -31,11 +31,12 @@ class Mined(NamedTuple):
         with torch.no_grad():
             chosen = call.per_anchor(ranking.SEMI_HARD, TWO_VIEWS, logits)
         assert call.inputs.second is not None
-        anchors = unit_rows(torch.stack([call.widened(call.inputs.first), call.widened(call.inputs.second)]))
-        first, second = anchors.unbind()
-        candidates = call.everywhere(torch.stack([first, second], 1)).flatten(0, 1)  # the sweep alternates the views
-        index = chosen.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)
-        negative = (anchors * take_rows(candidates, index).view_as(anchors)).sum(2)
+        views = [call.widened(call.inputs.first), call.widened(call.inputs.second)]
+        anchors = unit_rows(torch.stack(views, 1))  # the sweep alternates the views
+        candidates = call.everywhere(anchors).flatten(0, 1)
+        index = chosen.T.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)
+        negative = (anchors * take_rows(candidates, index).view_as(anchors)).sum(2).T
+        first, second = anchors.unbind(1)
         positive = (first * second).sum(1)
         trusted = candidates.detach().sum().isfinite() & ~chosen.isnan()  # no choice made beside a NaN can be
         return Mined(positive.where(trusted, math.nan), negative, chosen >= 0)

@@ -34,7 +34,7 @@ def _owed(
     """∂(the anchor's loss)/∂logit."""
     PAIRS: tl.constexpr = VARIANT.pairs
     dots = pairs.adjusted(dots, anchor, candidate, constants, PAIRS)
-    dlogits = pairs.weighted_sum(pairs.terms_of(dots, anchor, constants, PAIRS), slopes, VARIANT)
+    dlogits = pairs.weighted_sum(pairs.terms_of(dots, anchor, candidate, constants, PAIRS), slopes, VARIANT)
     if PAIRS.ruled:
         rule = pairs.rule_for(dots, anchor, candidate, constants, PAIRS)
         dlogits = tl.where(rule.summed, dlogits * rule.weight, 0.0)

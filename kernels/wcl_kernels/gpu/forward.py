@@ -65,7 +65,7 @@ def _add_tile(
         row_max = RowMax(*expanded(acc.row_max, AXIS))
         anchor = Stats(anchor.info, row_max, anchor.norms, anchor.fingerprints, anchor.anchor_values)
 
-    terms = pairs.terms_of(dots, anchor, constants, PAIRS)
+    terms = pairs.terms_of(dots, anchor, candidate, constants, PAIRS)
     if ACC.picks:
         key = tl.max(terms.key, AXIS)
         column = tl.min(tl.where(terms.key == tl.expand_dims(key, AXIS), terms.column, float("inf")), AXIS)

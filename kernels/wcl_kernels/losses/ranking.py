@@ -14,7 +14,8 @@ class Choice(NamedTuple):
 
 def semi_hard(pair: Pair) -> Choice:
     """The key ranks the negatives below the positive by similarity, and under them the others in reverse."""
-    return Choice(key=op.where(pair.cos < pair.positive, pair.cos, -3 - pair.cos), column=pair.column)
+    is_below = (pair.cos < pair.positive) & ~pair.is_copy
+    return Choice(key=op.where(is_below, pair.cos, -3 - pair.cos), column=pair.column)
 
 
 def chosen_column(sums: Choice, anchor: Anchor) -> Outcome:
@@ -23,7 +24,7 @@ def chosen_column(sums: Choice, anchor: Anchor) -> Outcome:
 
 
 MINING = Pass(semi_hard, ignored_at=math.inf, picks=True)
-SEMI_HARD = PairLoss("semi_hard", MINING, chosen_column, slopes=Nothing, ties=True)
+SEMI_HARD = PairLoss("semi_hard", MINING, chosen_column, slopes=Nothing)
 
 
 def nearest(pair: Pair) -> Choice:

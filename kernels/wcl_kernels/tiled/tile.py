@@ -75,6 +75,11 @@ def _ones_where(compare: Callable[..., Tensor], a: Tensor, b: Value, like: Tenso
     return compare(a, b, out=torch.empty_like(like))
 
 
+def _tied(cos: Tensor, positive: Tensor, is_copy: Tensor) -> Tensor:
+    """A copy of the positive gets the positive's cosine."""
+    return positive.where(is_copy & ~cos.isinf(), cos) if is_copy.dim() else cos
+
+
 class Tile:
     def __init__(self, context: Context, area: Area) -> None:
         self.context, self.area = context, area
@@ -157,23 +162,24 @@ class Tile:
             self.powers[name] = dots.exp2_() if spare else dots.exp2()
         return self.powers[name]
 
-    def _tied(self, cos: Tensor, dim: int, guide: bool = False) -> Tensor:
-        """A copy of the positive gets the positive's cosine."""
+    def _is_copy(self, dim: int, guide: bool = False) -> Tensor:
+        """Which candidates have the numbers of their anchor's positive. It is one False if none has."""
         context, row = self.context, self.context.problem.stats_rows.fingerprints
-        anchor = context.record(RowInfo, 0, self.area.anchors(dim), dim)
         wanted = context.record(Fingerprints, row, self.area.anchors(dim), dim)
         found = context.record(Fingerprints, row, self.area.anchors(1 - dim), 1 - dim)
         own, positive = (found.guide_own, wanted.guide_positive) if guide else (found.own, wanted.positive)
-        if cos.is_cpu and not torch.isin(own, positive).any():  # most tiles hold no copy, and looking costs nothing
-            return cos
-        return (anchor.guide_positive if guide else anchor.positive).where((own == positive) & ~cos.isinf(), cos)
+        if own.is_cpu and not torch.isin(own, positive).any():  # most tiles hold no copy, and looking costs nothing
+            return own.new_zeros((), dtype=torch.bool)
+        return own == positive
 
     def _weight_inputs(self, anchor: RowInfo, dim: int) -> WeightInputs:
         ties, cos, guide_cos = self.context.problem.ties, self._cosines(self.dots), None
+        if ties.main:
+            cos = _tied(cos, anchor.positive, self._is_copy(dim))
         if self.guide_dots is not None:
             guide_cos = self._cosines(self.guide_dots)
-            guide_cos = self._tied(guide_cos, dim, guide=True) if ties.guide else guide_cos
-        cos = self._tied(cos, dim) if ties.main else cos
+            if ties.guide:
+                guide_cos = _tied(guide_cos, anchor.guide_positive, self._is_copy(dim, guide=True))
         return WeightInputs(cos, anchor.positive, guide_cos, anchor.guide_positive)
 
     def _own_weight(self, dim: int, counts: Tensor) -> Tensor:
@@ -239,8 +245,9 @@ class Tile:
         context, problem, anchors = self.context, self.context.problem, self.area.anchors(dim)
         fields: dict[str, Any] = {"options": context.numbers.options, "alike": rule.alike}
         if "cos" in reads:
-            cos = self._cosines(rule.dots)
-            fields["cos"] = self._tied(cos, dim) if problem.loss.ties else cos
+            fields["cos"] = self._cosines(rule.dots)
+        if "is_copy" in reads:
+            fields["is_copy"] = self._is_copy(dim)
         if "guide_cos" in reads:
             fields["guide_cos"] = self._cosines(rule.guide_dots)
         if "logit" in reads:

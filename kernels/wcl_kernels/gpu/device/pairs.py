@@ -203,11 +203,6 @@ def logit_factors(scalars: Scalars) -> Factors:
 @triton.jit
 def adjusted(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, PAIRS: tl.constexpr) -> Dots:
     """The dots as the loss's maths must see them."""
-    if PAIRS.ties and len(PAIRS.weight_steps) == 0:  # the factor is a power of two, so the tie is exact
-        is_copy = Fingerprints(*candidate.fingerprints).own == Fingerprints(*anchor.fingerprints).positive
-        positive = anchor.info.positive * tl.div_rn(1.0, cosine_factors(constants.scalars).main)
-        main = tl.where(is_copy & (dots.main != PAIRS.ignored_at), positive, dots.main)
-        dots = Dots(main, dots.guide, dots.same_id, dots.columns)
     if PAIRS.targeted:
         target, other = Target(*anchor.anchor_values), Target(*candidate.anchor_values)
         if PAIRS.biased:
@@ -274,7 +269,7 @@ def rule_for(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, 
 
 
 @triton.jit
-def terms_of(dots: Dots, anchor: Stats, constants: Constants, PAIRS: tl.constexpr) -> tl.tuple:
+def terms_of(dots: Dots, anchor: Stats, candidate: Stats, constants: Constants, PAIRS: tl.constexpr) -> tl.tuple:
     """The compiler drops the fields of the pair that the loss does not read, and shares those of two directions."""
     scalars = constants.scalars
     to_cos = cosine_factors(scalars)
@@ -290,6 +285,9 @@ def terms_of(dots: Dots, anchor: Stats, constants: Constants, PAIRS: tl.constexp
         guide_cos, guide_e = dots.guide * to_cos.guide, tl.exp2(guide_exponent)
     if PAIRS.same_id == "alike":
         alike = tl.where(dots.same_id & (dots.main != PAIRS.ignored_at), 1.0, 0.0)
+    is_copy = dots.same_id
+    if PAIRS.ties:
+        is_copy = Fingerprints(*candidate.fingerprints).own == Fingerprints(*anchor.fingerprints).positive
     pair = Pair(
         cos=cos,
         guide_cos=guide_cos,
@@ -299,6 +297,7 @@ def terms_of(dots: Dots, anchor: Stats, constants: Constants, PAIRS: tl.constexp
         e=e,
         guide_e=guide_e,
         alike=alike,
+        is_copy=is_copy,
         column=dots.columns.to(tl.float32)[None, :],
         norms=anchor.norms,
         options=constants.options,

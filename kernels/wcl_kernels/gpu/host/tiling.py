@@ -123,6 +123,8 @@ class Tiling(Problem):
             return 1
         if self.stores_dlogits or self.loss.by_id:
             return 8
+        if self.loss.sums.picks and tile.columns == 256:
+            return 4
         if sweep.kept:
             return 8 if self.is_ruled(sweep) else 4
         return (2 if sweep.rows.anchors else 4) if direction == "backward" and tile.columns == 256 else 1

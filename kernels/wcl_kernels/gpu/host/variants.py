@@ -33,7 +33,7 @@ def pairs_variant(tiling: Tiling, sweep: Sweep, sweep_pass: Pass, tile: TileConf
         targeted=tiling.layout.targeted,
         biased=tiling.shapes.dtypes.candidate_bias is not None,
         weight_steps=steps,
-        ties=tiling.ties.main,  # a copy of the positive gets the positive's cosine
+        ties=tiling.ties.main,  # the stats hold fingerprints
         guide_ties=tiling.ties.guide,
         ruled=tiling.is_ruled(sweep),  # any pair may be left out, and not only those on the diagonal or past an edge
         # every pair's terms are finite, so a weight of 0 is enough to leave it out
