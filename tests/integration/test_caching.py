@@ -209,6 +209,25 @@ def test_a_count_in_floating_point_is_refused_among_equal_micro_batches(count):
         cached_loss(lambda z, total: z.sum() / total, passes, micro_batch=4)
 
 
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("count", [4.0, 7.0, torch.tensor(7.0)])
+def test_a_count_in_floating_point_is_refused_beside_a_scale(count, grad_mode):
+    model = returning(lambda z: (z, count))
+    model.log_scale = nn.Parameter(torch.tensor(2.3))
+    with pytest.raises(RuntimeError, match="may count only one micro-batch"), grad_mode():
+        cached_loss(lambda z, total: z.sum() / total, [(model, make_views(12)[0])], micro_batch=4)
+
+
+@pytest.mark.parametrize(
+    ("held", "scale_of"), [(20.0, lambda x: x), (0.05, lambda x: 1 / x), (2.995732, lambda x: x.exp().bfloat16())]
+)
+def test_a_whole_number_that_comes_from_a_buffer_is_no_count(held, scale_of):
+    model, batch = returning(lambda z: (z, scale_of(model.held))), make_views(12)[0]
+    model.register_buffer("held", torch.tensor(held))
+    found = cached_loss(lambda z, scale: z.sum() * scale, [(model, batch)], micro_batch=4)
+    torch.testing.assert_close(found, 20 * model(batch)[0].sum())
+
+
 def test_a_frozen_scale_of_100_is_no_count():
     model, views = TwoTowers(), make_views(12)
     model.log_scale.requires_grad_(False).fill_(5)

@@ -97,7 +97,7 @@ class Layout:
     def _add(self, path: str, runs: Sequence[Run]) -> None:
         name, parts = f"{path} of {self.encoder_name}", [run[path] for run in runs]
         are_tensors = all(isinstance(part, _Kept) for part in parts)
-        misfit = self._misfit_of_tensors(path, [x.tensor for x in parts]) if are_tensors else self._misfit(parts)
+        misfit = self._misfit_of_tensors(path, parts) if are_tensors else self._misfit(parts)
         if misfit:
             self._others[path] = Unusable.because(f"loss_fn uses {name}, which {misfit}")
         elif are_tensors:
@@ -110,11 +110,12 @@ class Layout:
             for entry_path in parts[0].paths if isinstance(parts[0], _Container) else ():
                 self._add(entry_path, runs)
 
-    def _misfit_of_tensors(self, path: str, parts: Sequence[Tensor]) -> str | None:
+    def _misfit_of_tensors(self, path: str, kept: Sequence[_Kept]) -> str | None:
         """Why these do not make up one tensor of the whole batch, if they do not."""
+        parts = [each.tensor for each in kept]
         if not _have_rows(parts, self.rows):
             if all(part.numel() == 1 for part in parts):
-                return scalars.misfit(parts, self.rows, self.modules)
+                return scalars.misfit(parts, kept[0].had_graph, self.rows, self.modules)
             part, rows = next((x, rows) for x, rows in zip(parts, self.rows, strict=True) if x.shape[:1] != (rows,))
             return f"has shape {tuple(part.shape)} for {rows} rows. Return a row for each input row, or one number"
         # Among equal micro-batches, only its name tells transformers' matrix of logits from embeddings of that width.
@@ -135,7 +136,7 @@ class Layout:
         if any(type(part) is not type(first) for part in parts) or any(part != first for part in parts[1:]):
             return "differs from one micro-batch to another. Keep one structure, and return what varies as a tensor"
         if isinstance(first, int | float):
-            return scalars.misfit([torch.tensor(part, device="cpu") for part in parts], self.rows, self.modules)
+            return scalars.misfit([torch.tensor(part, device="cpu") for part in parts], False, self.rows, self.modules)
         return None
 
     def join(self, runs: Sequence[Run]) -> list[Tensor]:

@@ -17,36 +17,51 @@ from wcl_fast.caching import graphs, sharding
 # Two compiled kernels may round one formula differently. Both are far below one step of half precision.
 VALUE_TOLERANCE = 1e-6
 GRADIENT_TOLERANCE = 1e-5
+SCALE_TOLERANCE = 2**-7  # a scale may have been computed in bfloat16
+CLIPS_LARGEST_SCALE = 100
 
 _REMEDY = "Return a value for each row, and reduce them in loss_fn"
 
 
-def misfit(parts: Sequence[Tensor], rows: Sequence[int], modules: Sequence[nn.Module]) -> str | None:
+def misfit(parts: Sequence[Tensor], has_graph: bool, rows: Sequence[int], modules: Sequence[nn.Module]) -> str | None:
     """Why the first micro-batch's value cannot stand for all, if it cannot. This waits for the device."""
     if len(parts) == 1:
         return None
     values = torch.cat([part.reshape(1) for part in parts])
-    if _may_be_a_count(values, rows, modules):
-        return f"is one number for the whole batch, and may count only one micro-batch. {_REMEDY}"
     if not values.isclose(values[0], rtol=VALUE_TOLERANCE, atol=0, equal_nan=True).all():
         return f"is one number for the whole batch, but differs from one micro-batch to another. {_REMEDY}"
+    if _may_be_a_count(values[0], has_graph, rows, modules):
+        return (
+            f"is one number for the whole batch, and may count only one micro-batch. {_REMEDY}. "
+            "If it is a constant, write it there"
+        )
     return None
 
 
-def _may_be_a_count(values: Tensor, rows: Sequence[int], modules: Sequence[nn.Module]) -> bool:
+def _may_be_a_count(value: Tensor, has_graph: bool, rows: Sequence[int], modules: Sequence[nn.Module]) -> bool:
     """Equal micro-batches often have equal counts, of tokens for example, and a count has no gradient to compare."""
-    if not values.is_floating_point():
-        return values.dtype != torch.bool
-    first = float(values[0])
-    is_multiple_of_rows = len(set(rows)) == 1 and first >= rows[0] > 0 and first % rows[0] == 0
-    return is_multiple_of_rows and not _holds_a_number(modules)  # as a frozen CLIP does, whose scale is 100
+    if not value.is_floating_point():
+        return value.dtype != torch.bool
+    number, is_sharded = float(value), any(map(sharding.is_sharded, modules))
+    if number < 1 or not number.is_integer():
+        return False
+    held = _held_numbers(modules)
+    may_have_a_scale = bool(held) or is_sharded  # FSDP hides it in a flat parameter
+    if has_graph or (is_sharded and not torch.is_grad_enabled()):  # a trained scale can pass through a whole number
+        return not may_have_a_scale and len(set(rows)) == 1 and rows[0] > 0 and number % rows[0] == 0
+    if number == CLIPS_LARGEST_SCALE and may_have_a_scale:
+        return False
+    attributes = [each for module in modules for each in vars(module).values() if isinstance(each, float)]
+    numbers = torch.tensor(held, device="cpu")
+    scales = torch.cat([numbers, numbers.exp(), 1 / numbers])
+    return number not in attributes and not ((scales - number).abs() <= SCALE_TOLERANCE * number).any()
 
 
-def _holds_a_number(modules: Sequence[nn.Module]) -> bool:
-    """Whether a parameter or a buffer is one number. FSDP may hide that in a flat parameter."""
-    held = [each for module in modules for each in (*module._parameters.values(), *module._buffers.values())]
-    is_number = (each is not None and each.is_floating_point() and each.size().numel() == 1 for each in held)
-    return any(is_number) or any(map(sharding.is_sharded, modules))
+def _held_numbers(modules: Sequence[nn.Module]) -> list[float]:
+    """The parameters and buffers that are one number, outside FSDP."""
+    unsharded = [module for module in modules if not sharding.is_sharded(module)]
+    held = [each for module in unsharded for each in (*module._parameters.values(), *module._buffers.values())]
+    return [each.item() for each in held if each is not None and each.is_floating_point() and each.size().numel() == 1]
 
 
 class GradientComparison:
