@@ -179,8 +179,31 @@ def test_by_default_a_positive_cancels_near_convergence_under_autocast(backend):
     assert_near(*[torch.autograd.grad(loss, [query, key]) for loss in (found, expected)], 2e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["anchors", "candidates"])
+def test_a_gradient_in_half_precision_must_be_asked_for(name, dtype):
+    given = {"anchors": rows(9), "candidates": rows(20, seed=1)}
+    given[name] = given[name].detach().to(dtype).requires_grad_()
+    for precision in ("auto", "exact"):
+        with pytest.raises(TypeError, match=rf"{name} is {dtype}, so autograd would round.*\.float\(\)"):
+            logsumexp(**given, precision=precision)
+    with torch.no_grad():
+        expected = logsumexp(**given)
+    assert_near([logsumexp(**given, precision="fast")], [expected])
+
+
+def test_half_precision_embeddings_that_are_widened_once_keep_their_gradient_near_convergence():
+    key, noise = torch.randn(2, 130, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    leaves, t = [x.bfloat16().requires_grad_() for x in (key + 0.8 * noise, key)], 0.05
+    query, key = (F.normalize(x.double()) for x in leaves)
+    expected = F.cross_entropy(query @ key.T / t, torch.arange(130, device=DEVICE))
+    query, key = (x.float() for x in leaves)
+    found = (logsumexp(query, key, temperature=t) - F.cosine_similarity(query, key) / t).mean()
+    assert_near(*[torch.autograd.grad(loss, leaves) for loss in (found, expected)], 2**-8)
+
+
 def test_autocast_leaves_the_sums_in_float32(backend):
-    a, c = rows(9).bfloat16(), rows(20, seed=1)
+    a, c = rows(9).detach().bfloat16(), rows(20, seed=1)
     with torch.autocast(DEVICE, torch.bfloat16):
         found = logsumexp(a, c, temperature=0.2, backend=backend)
     assert found.dtype == torch.float32

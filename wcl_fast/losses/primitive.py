@@ -58,7 +58,8 @@ def logsumexp(
     passes no gradient on. With `gather_distributed`, the candidates of all ranks count.
 
     Args:
-        anchors, candidates: [A, D] and [C, D]. They may be one tensor.
+        anchors, candidates: [A, D] and [C, D]. They may be one tensor. To get a gradient in half precision, they
+            need `precision="fast"`.
         temperature: t, a number or a tensor with one element, which may be learnt.
         normalize: False takes dot products in place of cosines.
         anchor_ids, candidate_ids: [A] and [C] integers. A pair with equal ids is left out, on whichever ranks it is.
@@ -84,6 +85,8 @@ def logsumexp(
     try:
         _refuse_other_losses_options(common)
         _check(given, pair_weight)
+        if keywords["precision"] == "exact":
+            _refuse_rounded_gradients(given)
     except (TypeError, ValueError) as error:
         refuse(error, anchors, keywords)
     call = checked_call(
@@ -117,6 +120,16 @@ def _refuse_other_losses_options(common: Mapping[str, Any]) -> None:
         raise TypeError("logsumexp has no option ids; give anchor_ids and candidate_ids")
     if "mask" in common:
         raise TypeError("logsumexp has no option mask; give candidate_weight=0 to the candidates to leave out")
+
+
+def _refuse_rounded_gradients(given: _Given) -> None:
+    for name, x in {"anchors": given.anchors, "candidates": given.candidates}.items():
+        if x.element_size() == 2 and x.requires_grad and torch.is_grad_enabled():
+            raise TypeError(
+                f"{name} is {x.dtype}, so autograd would round this sum's gradient before it adds that of a positive, "
+                "which nearly cancels it. Call .float() on the embeddings once, and use the result in every term of "
+                'the loss. If nothing cancels, you may pass precision="fast"'
+            )
 
 
 def _check(given: _Given, pair_weight: PairWeight) -> None:

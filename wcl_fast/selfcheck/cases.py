@@ -60,6 +60,8 @@ class Case:
                 keywords[keyword] = parts
         if self.function == "positive_rank":
             options = {name: value for name, value in options.items() if name not in ("precision", "workspace")}
+        if self.function == "logsumexp" and keywords["anchors"].element_size() == 2:
+            options.setdefault("precision", "fast")  # in half precision, it must be asked for by name
         return getattr(wcl_fast, self.function)(**self.keywords(temperature) | keywords | options)
 
     def learnt_scalars(self, device: str | torch.device = "cpu") -> dict[str, Tensor]:

@@ -42,6 +42,7 @@ def reversed_weight_loss(
 
     u and v are exp(cos / t) under the main and the biased encoder, each divided by its norm over the negatives.
     """
+    z1, z2 = z1.float(), z2.float()  # once, so that the parts of their gradients are added before any rounding
     z, b = torch.cat([z1, z2]), torch.cat([b1, b2]).detach()
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if gather_distributed else (0, 1)
     ids = (rank + ranks * torch.arange(len(z1), device=z.device)).repeat(2)  # one for each image of any rank
@@ -56,7 +57,7 @@ def reversed_weight_loss(
     negatives = wcl_fast.logsumexp(
         z, z, temperature=temperature, pair_weight=weight, guide=(b, b), values=log_norms, **options
     )
-    positive = F.cosine_similarity(z1.float(), z2.float()).repeat(2) / temperature
+    positive = F.cosine_similarity(z1, z2).repeat(2) / temperature
     losses = F.softplus(negatives - positive)
     if reduction == "none":
         return losses

@@ -31,12 +31,13 @@ def attribute_oracle_loss(
 
     The two kinds are summed apart, because the ratio of their weights can exceed the range of float32.
     """
+    z1, z2 = z1.float(), z2.float()  # once, so that the parts of their gradients are added before any rounding
     z, guide = torch.cat([z1, z2]), _one_hot(batch.attributes).repeat(2, 1)
     ids = torch.arange(len(z1), device=z.device).repeat(2)
     options |= {"temperature": temperature, "guide": (guide, guide), "anchor_ids": ids, "candidate_ids": ids}
     alike = wcl_fast.logsumexp(z, z, pair_weight=lambda pair: op.where(pair.guide_cos > 0.5, 1.0, 0.0), **options)
     unlike = wcl_fast.logsumexp(z, z, pair_weight=lambda pair: op.where(pair.guide_cos > 0.5, 0.0, 1.0), **options)
-    positive = F.cosine_similarity(z1.float(), z2.float()).repeat(2) / temperature
+    positive = F.cosine_similarity(z1, z2).repeat(2) / temperature
     losses = F.softplus(torch.logaddexp(alike + weight_strength, unlike - weight_strength) - positive)
     return losses.mean() if reduction == "mean" else losses
 
