@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import wcl_fast
 from bench import parity
 from tests.support import DEVICE, WITH_TEMPERATURE, assert_near, make, run
 from wcl_fast.selfcheck.cases import CASES, FORMS, PLAIN
@@ -318,3 +319,29 @@ def test_the_same_call_gives_the_same_bits(case, backend, coarse_tiles):
     torch.use_deterministic_algorithms(False)
     first, second = (run(case, inputs, backend=backend, precision="fast") for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+def test_a_learnt_scales_gradient_near_0_is_as_accurate_as_its_terms():
+    image, noise = torch.randn(2, 130, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    text, scale = image + 2 * noise, torch.tensor(20.0, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    for _ in range(8):  # Newton's method
+        loss = wcl_fast.clip_loss(image.double(), text.double(), scale, backend="reference")
+        (slope,) = torch.autograd.grad(loss, scale, create_graph=True)
+        scale = (scale - slope / torch.autograd.grad(slope, scale)[0]).detach().requires_grad_()
+    with tiles.tuned(fast_from=(0, 0)):
+        loss = wcl_fast.clip_loss(image, text, scale.float(), backend="triton", precision="fast")
+    term = torch.cosine_similarity(image, text).mean()
+    assert abs(slope) < 1e-9 and abs(torch.autograd.grad(loss, scale)[0]) < 1e-3 * term
+
+
+@pytest.mark.parametrize("distance", [1e-3, 1e-2, 1e-1])
+def test_the_gradient_of_a_student_near_its_teacher_is_as_accurate_as_its_terms(distance):
+    teacher, noise = torch.randn(2, 2, 130, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    student = (teacher + distance * noise).requires_grad_()
+    with tiles.tuned(fast_from=(0, 0)):
+        found = wcl_fast.distillation_loss(*student, (*teacher,), temperature=0.07, backend="triton", precision="fast")
+    wide = student.double()
+    expected = wcl_fast.distillation_loss(*wide, (*teacher.double(),), temperature=0.07, backend="reference")
+    term = wcl_fast.logsumexp(*student, temperature=0.07, reduction="mean")
+    found, expected, term = (torch.autograd.grad(x, student)[0] for x in (found, expected, term))
+    assert (found - expected).norm() < 1e-3 * term.norm()
