@@ -50,7 +50,7 @@ class MemoryBank(nn.Module):
     bank_ptr: Tensor
     gather_distributed = False  # these two are lightly's settings of `forward`
     feature_dim_first = True
-    has_unit_rows = True  # until rows of other lengths are assigned to `bank`
+    _was_given_unit_rows = True  # until rows of other lengths are assigned to `bank`
     # Set while the buffers are on the meta device. A loader may swap them for memory that nobody has written.
     _may_be_unwritten = False
 
@@ -64,7 +64,7 @@ class MemoryBank(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "bank" and not value.is_meta:
-            self.has_unit_rows = bool((_is_unit(value) | (value == 0).all(1)).all())
+            self._was_given_unit_rows = bool(_has_unit_rows(value))
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -73,6 +73,14 @@ class MemoryBank(nn.Module):
     @property
     def persistent(self) -> bool:
         return "bank" not in self._non_persistent_buffers_set
+
+    def has_unit_rows(self) -> Tensor | bool:
+        """The answer is a tensor where reading it would wait for a device."""
+        if self._may_be_unwritten:
+            return True
+        if validation.is_readable(self.bank):
+            return bool(_has_unit_rows(self.bank))
+        return self._was_given_unit_rows and _has_unit_rows(self.bank)
 
     def extra_repr(self) -> str:
         return f"size={self.size}, persistent=True" if self.persistent else f"size={self.size}"
@@ -229,6 +237,12 @@ class MemoryBank(nn.Module):
 
 def _is_unit(rows: Tensor) -> Tensor:
     return (rows.float().norm(dim=1) - 1).abs() < UNIT_TOLERANCE
+
+
+def _has_unit_rows(rows: Tensor) -> Tensor:
+    """A key of zeros stays so."""
+    lengths = rows.float().norm(dim=1)
+    return (((lengths - 1).abs() < UNIT_TOLERANCE) | (lengths == 0)).all()
 
 
 def _random_unit_rows(rows: int, width: int, device: str | None = None) -> Tensor:

@@ -239,7 +239,7 @@ def even_batches_in_one_graph(name, backend, width=8):
     def loss(x):
         return case(x, backend=backend, gather_distributed=True, even_batches=True)
 
-    with mock.patch("wcl_fast._call.validation._is_readable", return_value=False), Operators() as ran:
+    with mock.patch("wcl_fast._call.validation.is_readable", return_value=False), Operators() as ran:
         gradients(case, mine, loss(mine))
     assert backend == "torch" or not {"_local_scalar_dense", "lift_fresh"} & set(ran.names)
     torch.compiler.reset()

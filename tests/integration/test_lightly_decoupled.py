@@ -125,6 +125,7 @@ CHANGES = {
     "a replaced memory": lambda loss: setattr(loss.memory_bank, "_dequeue_and_enqueue", lambda keys: None),
     "a memory bank with its own gather_distributed": lambda loss: setattr(loss, "gather_distributed", True),
     "a memory bank that was given rows of": lambda loss: setattr(loss.memory_bank, "bank", 2 * loss.memory_bank.bank),
+    "a memory bank that was given rows of other": lambda loss: loss.memory_bank.bank.data[15].mul_(2),
 }
 
 
@@ -143,6 +144,13 @@ def test_an_attribute_that_is_changed_later_runs_lightlys_code(cause, size):
     expected = steps(peer("lightly.loss"))
     with one_warning(cause):
         assert_near(steps(lightly), expected)
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_long_row_in_the_bank_gives_nan_where_the_bank_cannot_be_read(length):
+    loss = lightly.NTXentLoss(0.2, (20, 6)).to(DEVICE)
+    loss.memory_bank.bank[15] *= length
+    assert torch.compile(loss, backend="aot_eager", fullgraph=True)(*columns(2)).isnan() == (length == 2)
 
 
 def test_what_lightlys_code_cannot_serve_is_refused(monkeypatch):

@@ -1,6 +1,6 @@
 """`wcl_fast.integrations.pytorch_metric_learning` against that package's classes."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -300,6 +300,29 @@ def test_an_attribute_that_is_changed_later_runs_the_originals_code(name, cause,
     with one_warning(cause):
         for batch in columns(2):
             compare(*with_labels(losses), batch)
+
+
+@BOTH
+@pytest.mark.parametrize("place", ["the original class", "a later base"])
+@pytest.mark.parametrize("hook", ["_compute_loss", "compute_loss"])
+def test_a_method_that_is_replaced_behind_the_drop_in_runs(name, place, hook, monkeypatch):
+    ours, theirs = (getattr(module, name) for module in modules())
+    method = getattr(theirs, hook)
+    replacement = wraps(method)(lambda loss, x, *rest: method(loss, x.roll(1, 0), *rest))
+    if place == "a later base":
+        theirs = type("Mine", (theirs,), {hook: replacement})
+        ours = type("Mine", (ours, theirs), {})
+    else:
+        monkeypatch.setattr(theirs, hook, replacement)
+    with one_warning(f"an overridden {hook}"):
+        compare(*with_labels([ours(), theirs()]), *columns(1))
+
+
+@BOTH
+def test_a_method_that_is_replaced_in_the_distances_class_runs(name, monkeypatch):
+    monkeypatch.setattr(part("distances").DotProductSimilarity, "compute_mat", lambda _, x, y: x @ y.T / 2)
+    with one_warning("the distance CosineSimilarity"):
+        compare(*with_labels(both(name)), *columns(1))
 
 
 @BOTH

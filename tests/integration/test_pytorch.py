@@ -246,7 +246,7 @@ def test_the_kernels_never_wait_for_the_device_or_have_a_size_that_depends_on_da
     """Either would prevent CUDA-graph capture. Only tensors on the CPU are read, by their checks."""
     t = torch.tensor(0.3, device=DEVICE, requires_grad=True)
     inputs = make(any_case, 6, width)
-    with mock.patch("wcl_fast._call.validation._is_readable", return_value=False), Operators() as ran:
+    with mock.patch("wcl_fast._call.validation.is_readable", return_value=False), Operators() as ran:
         run(any_case, inputs, t, backend="triton")
     blocking = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh", "bincount"}
     assert ran.names and not blocking & set(ran.names)

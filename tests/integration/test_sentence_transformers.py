@@ -280,6 +280,15 @@ def test_an_overridden_hook_of_the_cache_runs_the_originals_code():
         assert_near(*(step(with_hook(module), "Mine", mini_batch_size=4) for module in ranking_losses()))
 
 
+@pytest.mark.parametrize(("name", "hook"), [(PLAIN, "compute_loss_from_embeddings"), (CACHED, "calculate_loss")])
+def test_a_method_that_is_replaced_in_the_originals_class_runs(name, hook, monkeypatch):
+    original = getattr(ranking_losses()[1], name)
+    method = getattr(original, hook)
+    monkeypatch.setattr(original, hook, lambda *arguments, **keywords: 2 * method(*arguments, **keywords))
+    with one_warning(f"an overridden {hook}"):
+        assert_near(*(step(module, name) for module in ranking_losses()))
+
+
 @pytest.mark.parametrize(("version", "is_refused"), [("6.2.9", True), ("6.3.0.dev0", False), ("6.10.0", False)])
 def test_the_version_is_checked(version, is_refused, monkeypatch):
     file = ranking_losses()[0].__file__

@@ -196,6 +196,13 @@ def test_an_attribute_that_is_changed_later_runs_the_originals_code(name, attrib
 
 
 @BOTH
+def test_a_hook_that_is_replaced_in_the_originals_class_runs(name, monkeypatch):
+    monkeypatch.setattr(getattr(ranking_losses()[1], name), "sim_matrix", lambda _, x, y: x @ y.T)
+    with one_warning("an overridden sim_matrix"):
+        assert_near(*([build(module, name)(features(), None).detach()] for module in ranking_losses()))
+
+
+@BOTH
 @pytest.mark.parametrize(
     ("attribute", "value", "message"),
     [

@@ -248,7 +248,7 @@ def test_ranks_in_a_corpus(backend):
 def test_a_target_out_of_range_that_cannot_be_read_gives_nan(backend):
     anchors, candidates, target = problem()
     target[1] = C
-    with mock.patch("wcl_fast._call.validation._is_readable", return_value=False):
+    with mock.patch("wcl_fast._call.validation.is_readable", return_value=False):
         losses = cross_entropy_loss(anchors, candidates, target, reduction="none", backend=backend)
     assert losses.isnan().nonzero().tolist() == [[1]]
 

@@ -173,5 +173,5 @@ def test_errors_name_the_keyword(keyword, value, error, message):
 def test_a_bad_weight_that_the_host_cannot_read_gives_nan(name, value, backend):
     """As on a GPU."""
     inputs = make(CASES[name], 4, 8) | tensors(candidate_weight=[1, value, 1, 1])
-    with mock.patch("wcl_fast._call.validation._is_readable", return_value=False):
+    with mock.patch("wcl_fast._call.validation.is_readable", return_value=False):
         assert CASES[name](inputs, backend=backend).isnan()

@@ -87,7 +87,7 @@ def above(name: str, value: object, low: float = 0, kind: str = "a real number")
     return number
 
 
-def _is_readable(x: Tensor) -> bool:
+def is_readable(x: Tensor) -> bool:
     """Whether its values can be looked at without stalling a device or a compiler."""
     return x.is_cpu and type(x) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
 
@@ -104,7 +104,7 @@ def scalar(name: str, value: Scalar, *, positive: bool = True) -> Scalar:
     if not isinstance(value, Tensor):
         return above(name, value, 0 if positive else -math.inf, "a real number or a 0-dim tensor")
     _one_float(name, value)
-    if positive and _is_readable(value) and value.item() <= 0:
+    if positive and is_readable(value) and value.item() <= 0:
         raise ValueError(f"{name} must be greater than 0, got {value.item()}")
     return value
 
@@ -120,7 +120,7 @@ def scheduled(name: str, value: Scalar) -> Scalar:
         return at_least_zero(name, value)
     _one_float(name, value)
     detached(name, value)
-    if _is_readable(value):
+    if is_readable(value):
         at_least_zero(name, value.item())
     return value
 
@@ -238,7 +238,7 @@ def entries(name: str, x: Any, kind: str, first_name: str, first: Tensor) -> Non
 def indices(name: str, index: Tensor, rows_name: str, rows: int, ignored: int | None = None) -> None:
     if len(index) and not rows:
         raise ValueError(f"{name} must index {rows_name}, which has no rows")
-    if _is_readable(index):
+    if is_readable(index):
         outside, allowed = (index.long() < 0) | (index.long() >= rows), f"from 0 to {rows - 1}, to index {rows_name}"
         if ignored is not None:
             outside, allowed = outside & (index.long() != ignored), f"{allowed}, or the ignore_index {ignored}"
@@ -286,7 +286,7 @@ def weight_values(names: Names, inputs: Inputs, may_be_zero: bool = True) -> Non
     if weights is None:
         return
     detached(names.weights, weights)
-    if _is_readable(weights):
+    if is_readable(weights):
         bad = ~((weights >= 0 if may_be_zero else weights > 0) & weights.isfinite())
         if mask is not None:
             bad[: len(mask)] &= mask

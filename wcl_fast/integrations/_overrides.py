@@ -1,25 +1,45 @@
 """What a drop-in does with a use that it cannot fuse: it runs the original's code, and warns of that once."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from wcl_fast._call.dynamo import constant_when_compiled
 
 
-def overridden(loss: nn.Module, base: type, hooks: Iterable[str]) -> str | None:
-    """A phrase that names the first of the `hooks` that is no longer the method of `base`, or None if all still are.
+def overridden(loss: nn.Module, original: type, hooks: Sequence[str] = ()) -> str | None:
+    """A phrase that names a method whose code a fused loss would skip, or None if there is none.
 
-    Ask in every call, since a hook may be assigned to the instance at any time.
+    The `hooks` are the methods that only the `original` calls. Ask in every call, since one can change at any time.
     """
-    for hook in hooks:
-        if hook in vars(loss) or getattr(type(loss), hook, None) is not getattr(base, hook, None):
-            return f"an overridden {hook}"
+    hook = next((hook for hook in hooks if hook in vars(loss)), None)
+    hook = hook or _overridden_in_classes(type(loss), original, tuple(hooks))
+    return hook and f"an overridden {hook}"
+
+
+@constant_when_compiled
+def _overridden_in_classes(kind: type, original: type, hooks: tuple[str, ...]) -> str | None:
+    """Every base counts: a drop-in's own methods hide those of later bases, and a user may assign to any class."""
+    skipped = list(hooks)
+    for owner in kind.__mro__:
+        is_ours, members = owner.__module__.startswith("wcl_fast."), vars(owner)
+        for name in skipped if owner is not nn.Module else ():
+            if name in members and not ((is_ours or owner in original.__mro__) and _is_as_written(owner, name)):
+                return name
+        if is_ours:
+            skipped += [name for name, member in members.items() if callable(member) and not name.startswith("__")]
     return None
 
 
-def is_plain(module: object, base: type[nn.Module], hooks: Iterable[str] = ()) -> bool:
+def _is_as_written(owner: type, name: str) -> bool:
+    """Whether a method is the one in its class's body. A wrapper can copy a function's name, but not its code's."""
+    method = getattr(owner, name)
+    is_at_home = getattr(method, "__globals__", {}).get("__name__") == owner.__module__
+    return is_at_home and method.__code__.co_qualname == f"{owner.__qualname__}.{name}"
+
+
+def is_plain(module: object, base: type[nn.Module], hooks: Sequence[str] = ()) -> bool:
     """Whether a module that the original calls, and a fused loss does not, still does just what `base` does."""
     if not isinstance(module, base) or overridden(module, base, ["forward", *hooks]):
         return False

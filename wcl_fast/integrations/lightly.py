@@ -6,6 +6,7 @@ The D of this DCL means *decoupled* (Yeh et al. 2022). It is not the *debiased* 
 """
 
 import importlib
+import math
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -70,6 +71,13 @@ class NTXentLoss(wcl_fast.NTXentLoss):
         unfused = (
             changed_cross_entropy(self, "cross_entropy") or not_one_float(self, "temperature") or self._unfused_bank()
         )
+        has_unit_rows = unfused is not None or self.memory_bank is None or self.memory_bank.has_unit_rows()
+        if isinstance(
+            has_unit_rows, Tensor
+        ):  # other rows were written in place if it is False, and we would scale them
+            return super().forward(out0, out1, **per_batch) * torch.where(has_unit_rows, 1.0, math.nan)
+        if not has_unit_rows:
+            unfused = "a memory bank that was given rows of other lengths than 1"
         if unfused is None:
             return super().forward(out0, out1, **per_batch)
         only_ours = per_batch | {"pair_weight": self.pair_weight, "process_group": self.process_group}
@@ -89,7 +97,7 @@ class NTXentLoss(wcl_fast.NTXentLoss):
             return "a replaced memory_bank"
         if bank.gather_distributed != self.gather_distributed:
             return "a memory bank with its own gather_distributed"
-        return None if bank.has_unit_rows else "a memory bank that was given rows of other lengths than 1"
+        return None
 
 
 class DCLLoss(nn.Module):

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from wcl_fast._call.arguments import refuse
-from wcl_fast._call.dynamo import constant_when_compiled
 from wcl_fast.integrations._overrides import overridden, warn_of_original
 from wcl_fast.losses.distillation import distillation_loss
 from wcl_fast.losses.towers import clip_loss, siglip_loss
@@ -39,6 +38,7 @@ class _DropIn(nn.Module):
     """What the losses share. It comes before open_clip's class among their bases."""
 
     backend, precision, workspace, even_batches = "auto", "auto", None, False
+    _original: type
     rank: int
     world_size: int
 
@@ -54,7 +54,7 @@ class _DropIn(nn.Module):
             return "a scale or a bias that is not one number"
         if image.dim() != 2 or image.shape != text.shape or (self.world_size <= 1 and not image.numel()):
             return f"features of shapes {tuple(image.shape)} and {tuple(text.shape)}"
-        return overridden(self, type(self), _HOOKS) or _overridden_in_bases(type(self))
+        return overridden(self, self._original, _HOOKS)
 
     def _reads_rank(self) -> bool:
         """Whether the original's result depends on its `rank`."""
@@ -110,6 +110,8 @@ class ClipLoss(_Softmax, original.ClipLoss):
     {'contrastive_loss': tensor(0.3408)}
     """
 
+    _original = original.ClipLoss
+
     def forward(
         self,
         image_features: Tensor,
@@ -134,6 +136,8 @@ class DistillClipLoss(_Softmax, original.DistillClipLoss):
     >>> DistillClipLoss()(student, student, 2.0, teacher, teacher, 1.0)
     (tensor(0.3408), tensor(1.8408))
     """
+
+    _original = original.DistillClipLoss
 
     def forward(
         self,
@@ -175,6 +179,8 @@ class SigLipLoss(_DropIn, original.SigLipLoss):
     tensor(0.6933)
     """
 
+    _original = original.SigLipLoss
+
     def forward(
         self,
         image_features: Tensor,
@@ -190,18 +196,6 @@ class SigLipLoss(_DropIn, original.SigLipLoss):
         bias = 0.0 if logit_bias is None else _widened(logit_bias, image)
         loss = siglip_loss(image, text_features, scale, bias, **self._keywords(image))
         return {"contrastive_loss": loss} if output_dict else loss
-
-
-@constant_when_compiled
-def _overridden_in_bases(kind: type) -> str | None:
-    """Every base counts: our methods hide those of later bases, and a user may have assigned to open_clip's class."""
-    bases = kind.__mro__[: kind.__mro__.index(nn.Module)]
-    for place, base in enumerate(bases):
-        for hook in (*_HOOKS, "forward") if place > bases.index(_DropIn) else _HOOKS:
-            home = getattr(vars(base).get(hook), "__globals__", {}).get("__name__")
-            if hook in vars(base) and home not in (__name__, original.__name__):
-                return f"an overridden {hook}"
-    return None
 
 
 def _widened(number: Scalar, features: Tensor) -> Scalar:

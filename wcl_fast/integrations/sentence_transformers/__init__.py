@@ -78,7 +78,8 @@ class MultipleNegativesRankingLoss(original.MultipleNegativesRankingLoss):
 
     def compute_loss_from_embeddings(self, embeddings: list[Tensor], labels: Tensor | None) -> Tensor:
         """The mean loss of [B, D] embeddings, one tensor for each column. The labels are not used."""
-        if runs_original(self, unfused_in_ranking(self) or _spare_positives(self, embeddings)):
+        unfused = overridden(self, original.MultipleNegativesRankingLoss) or unfused_in_ranking(self)
+        if runs_original(self, unfused or _spare_positives(self, embeddings)):
             return super().compute_loss_from_embeddings(embeddings, labels)
         return ranking_loss(embeddings, ranking_of(self))
 
