@@ -61,6 +61,8 @@ CEILINGS = {
     Step("nt-xent", learnt=True): 7.6,
     Step("nt-xent-mask"): 5.7,
     Step("nt-xent-ids"): 6.3,
+    Step("triplet-semi-hard"): 5.5,
+    Step("triplet-semi-hard", 768): 21.5,
     Step("clip", 768): 13.6,
     Step("siglip", 768): 9.4,
     Step("clip", 768, workspace=2 * 2**30): 11.5,

@@ -37,7 +37,8 @@ def fingerprints(rows: Tensor) -> Tensor:
         without_minus_zero = some.where(some != 0, 0).contiguous()
         return (without_minus_zero.view(torch.int16) * by_place).sum(-1)
 
-    return torch.cat([of(some) for some in rows.detach().split(max(1, _WORDS_AT_ONCE // words))])
+    parts = [of(some) for some in rows.detach().split(max(1, _WORDS_AT_ONCE // words))]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _columns(stats: Tensor, side: Side) -> Tensor:

@@ -31,15 +31,15 @@ class Mined(NamedTuple):
         with torch.no_grad():
             chosen = call.per_anchor(ranking.SEMI_HARD, TWO_VIEWS, logits)
         assert call.inputs.second is not None
-        views = [call.widened(call.inputs.first), call.widened(call.inputs.second)]
-        anchors = unit_rows(torch.stack(views, 1))  # the sweep alternates the views
+        views = torch.stack([call.inputs.first, call.inputs.second], 1)  # the sweep alternates them
+        anchors = unit_rows(call.widened(views))
         candidates = call.everywhere(anchors).flatten(0, 1)
         index = chosen.T.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)
         negative = (anchors * take_rows(candidates, index).view_as(anchors)).sum(2).T
         first, second = anchors.unbind(1)
         positive = (first * second).sum(1)
-        trusted = candidates.detach().sum().isfinite() & ~chosen.isnan()  # no choice made beside a NaN can be
-        return Mined(positive.where(trusted, math.nan), negative, chosen >= 0)
+        is_spoilt = (chosen + candidates.detach().sum()).isnan()  # no choice that was made beside a NaN can be trusted
+        return Mined(torch.where(is_spoilt, math.nan, positive), negative, chosen >= 0)
 
 
 def nt_logistic_loss(
