@@ -50,7 +50,7 @@ class MemoryBank(nn.Module):
     bank_ptr: Tensor
     gather_distributed = False  # these two are lightly's settings of `forward`
     feature_dim_first = True
-    _was_given_unit_rows = True  # until rows of other lengths are assigned to `bank`
+    _was_given_unit_rows = True  # until rows of other lengths are assigned to `bank`, or given to `forward`
     # Set while the buffers are on the meta device. A loader may swap them for memory that nobody has written.
     _may_be_unwritten = False
 
@@ -74,7 +74,7 @@ class MemoryBank(nn.Module):
     def persistent(self) -> bool:
         return "bank" not in self._non_persistent_buffers_set
 
-    def has_unit_rows(self) -> Tensor | bool:
+    def rows_are_unit(self) -> Tensor | bool:
         """The answer is a tensor where reading it would wait for a device."""
         if self._may_be_unwritten:
             return True
@@ -102,6 +102,8 @@ class MemoryBank(nn.Module):
         if self.gather_distributed and distributed.spans_ranks(None):
             keys = distributed.shards_of(None, (len(keys),) * dist.get_world_size()).gather(keys)
         self._enqueue(keys)
+        if not (torch.compiler.is_compiling() or self.bank.is_meta):
+            self._was_given_unit_rows = bool(_has_unit_rows(self.bank))
 
     def loss(self, z1: Tensor, z2: Tensor, options: dict[str, Any], per_batch: dict[str, Any]) -> Tensor:
         """MoCo's loss from `z1` to `z2`. In a training step, `z2` then joins the bank."""

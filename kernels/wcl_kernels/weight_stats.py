@@ -13,29 +13,29 @@ from torch import Tensor
 from wcl_kernels.problem import BySide, Fingerprints, Inputs, Problem, Side
 
 _WORDS_AT_ONCE = 2**23  # limits the memory of their 64-bit products
-_ODD_FACTORS = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D)
+_FIRST_PLACE, _ODD_FACTOR = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 NO_POSITIVE = -1  # the fingerprint in the stats of a row that is a copy of no positive
 
 
-def _mixed(words: Tensor) -> Tensor:
-    """Scrambles 64-bit words in place."""
-    for factor in _ODD_FACTORS:
-        words.mul_(factor)
-        words.bitwise_xor_(words >> 32)
-    return words
+def _random_factors(count: int, device: torch.device) -> Tensor:
+    """The same in every call. The square keeps the even steps between the places from surviving the mixing."""
+    factors = (torch.arange(count, device=device) + _FIRST_PLACE) * _ODD_FACTOR
+    factors = factors ^ (factors >> 32)
+    factors = factors * factors
+    return factors ^ (factors >> 32)
 
 
 def fingerprints(rows: Tensor) -> Tensor:
-    """A 64-bit hash of each row: the sum of its 16-bit words, each times a random number for its place.
+    """A 64-bit hash of each row: the sum of its 16-bit words, each times a random factor for its place.
 
-    Two rows of one dtype that differ have the same with a chance of at most 2⁻⁴⁹. No order of adding can change it.
+    Two rows of one dtype that differ have the same with a chance of about 2⁻⁴⁹ at most. No order of adding changes it.
     """
     words = rows.shape[-1] * rows.element_size() // 2
-    by_place = _mixed(torch.arange(1, words + 1, device=rows.device))
+    by_place = _random_factors(words, rows.device)
 
     def of(some: Tensor) -> Tensor:
-        without_minus_zero = some.where(some != 0, 0).contiguous()
-        return (without_minus_zero.view(torch.int16) * by_place).sum(-1)
+        without_minus_zero = some.masked_fill(some == 0, 0).flatten()
+        return (without_minus_zero.view(torch.int16).view(*some.shape[:-1], words) * by_place).sum(-1)
 
     parts = [of(some) for some in rows.detach().split(max(1, _WORDS_AT_ONCE // words))]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -50,7 +50,8 @@ def _store_fingerprints(problem: Problem, embeddings: BySide, own: Tensor, of_po
     sides, dtype = problem.sides, functools.reduce(torch.promote_types, [x.dtype for x in embeddings if x is not None])
     rows = embeddings.second.to(dtype)
     if problem.layout.views == 2:
-        rows = torch.stack([rows, embeddings.first.to(dtype)], 1).flatten(0, 1)
+        both = rows.new_empty(len(rows), 2, rows.shape[1])  # with `out`, autocast leaves the dtype alone
+        rows = torch.stack([rows.detach(), embeddings.first.detach()], 1, out=both).flatten(0, 1)
     positives = fingerprints(rows)
     ordered = positives.sort().values
     places = torch.searchsorted(ordered, positives)

@@ -218,14 +218,25 @@ def test_a_count_in_floating_point_is_refused_beside_a_scale(count, grad_mode):
         cached_loss(lambda z, total: z.sum() / total, [(model, make_views(12)[0])], micro_batch=4)
 
 
-@pytest.mark.parametrize(
-    ("held", "scale_of"), [(20.0, lambda x: x), (0.05, lambda x: 1 / x), (2.995732, lambda x: x.exp().bfloat16())]
-)
-def test_a_whole_number_that_comes_from_a_buffer_is_no_count(held, scale_of):
+SCALES = {
+    "itself": (torch.tensor(20.0), lambda x: x),
+    "its inverse": (torch.tensor(0.05), lambda x: 1 / x),
+    "a float's inverse": (0.04, lambda x: 1 / x),
+    "its exponential in bfloat16": (nn.Parameter(torch.tensor(4.6)), lambda x: x.bfloat16().exp()),
+    "a cap": (nn.Parameter(torch.tensor(3.95)), lambda x: x.exp().clamp(max=50)),
+    "the exponential of its negative": (nn.Parameter(torch.tensor(0.1).log()), lambda x: (-x).exp().bfloat16()),
+}
+
+
+@pytest.mark.parametrize("form", SCALES)
+@torch.no_grad()
+def test_a_whole_number_that_comes_from_one_that_the_encoder_holds_is_no_count(form):
+    held, scale_of = SCALES[form]
     model, batch = returning(lambda z: (z, scale_of(model.held))), make_views(12)[0]
-    model.register_buffer("held", torch.tensor(held))
+    model.held = held
     found = cached_loss(lambda z, scale: z.sum() * scale, [(model, batch)], micro_batch=4)
-    torch.testing.assert_close(found, 20 * model(batch)[0].sum())
+    assert float(scale_of(held)).is_integer()
+    torch.testing.assert_close(found, float(scale_of(held)) * model(batch)[0].sum())
 
 
 def test_a_frozen_scale_of_100_is_no_count():

@@ -153,6 +153,28 @@ def test_a_long_row_in_the_bank_gives_nan_where_the_bank_cannot_be_read(length):
     assert torch.compile(loss, backend="aot_eager", fullgraph=True)(*columns(2)).isnan() == (length == 2)
 
 
+def test_long_keys_that_were_given_to_the_bank_run_lightlys_code_where_it_cannot_be_read(monkeypatch):
+    monkeypatch.setattr("wcl_fast._call.validation.is_readable", lambda _: False)
+
+    def step(module):
+        torch.manual_seed(0)
+        loss = module.NTXentLoss(0.2, (20, 6)).to(DEVICE)
+        loss.memory_bank(*columns(1, seed=1), update=True)
+        return [loss(*columns(2))]
+
+    with one_warning("a memory bank that was given rows of other lengths"):
+        assert_near(step(lightly), step(peer("lightly.loss")))
+
+
+@pytest.mark.parametrize(("name", "hook"), [("DCLLoss", "_loss"), ("DCLLoss", "forward"), ("NTXentLoss", "forward")])
+def test_a_method_that_is_replaced_in_lightlys_class_runs(name, hook, monkeypatch):
+    original = getattr(peer("lightly.loss"), name)
+    method = getattr(original, hook)
+    monkeypatch.setattr(original, hook, lambda *arguments, **keywords: 2 * method(*arguments, **keywords))
+    with one_warning(f"an overridden {hook}"):
+        compare(*both(name), *columns(2))
+
+
 def test_what_lightlys_code_cannot_serve_is_refused(monkeypatch):
     loss = lightly.NTXentLoss(reduction="sum")
     loss.cross_entropy.label_smoothing = 0.2

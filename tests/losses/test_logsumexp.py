@@ -189,6 +189,7 @@ def test_a_gradient_in_half_precision_must_be_asked_for(name, dtype):
             logsumexp(**given, precision=precision)
     with torch.no_grad():
         expected = logsumexp(**given)
+        assert wcl_fast.check(logsumexp, **given).ok
     assert_near([logsumexp(**given, precision="fast")], [expected])
 
 

@@ -80,6 +80,37 @@ def test_fingerprints_tell_signs_and_places_apart(dtype):
     assert len(fingerprints(torch.tensor([[0.0, 1.0], [-0.0, 1.0]], dtype=dtype, device=DEVICE)).unique()) == 1
 
 
+def test_fingerprints_tell_apart_all_rows_with_two_small_words():
+    """They would collide if one place's factor were a small multiple of another's, or two of their sums were equal."""
+    units = fingerprints(torch.eye(1536, dtype=torch.int16, device=DEVICE).view(torch.float32))
+    first, second = units[torch.triu_indices(1536, 1536, 1, device=DEVICE)]
+    sums = torch.cat([first + second, *(n * units for n in range(1, 33))])
+    assert len(sums.unique()) == len(sums)
+
+
+@pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
+@pytest.mark.parametrize("rows", [1, 6])
+def test_ties_among_transposed_rows_of_one_number(backend, rows):
+    inputs = [torch.linspace(-1, n, rows, device=DEVICE)[None].T for n in (1, 2, 3)]
+    rule = {"pair_weight": lambda pair: pair.cos < pair.positive, "backend": backend}
+    plain = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+    assert info_nce_loss(*inputs, **rule) == info_nce_loss(*plain, **rule)
+
+
+@pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
+@pytest.mark.parametrize("second", [torch.float16, torch.float32])
+def test_ties_in_another_dtype_than_autocasts(backend, second):
+    z1, z2 = twice(16, 0)
+    z1, z2 = z1.half(), z2.to(second)
+    for loss, option in (
+        (margin_triplet_loss, {"mining": "semi_hard"}),
+        (nt_xent_loss, {"pair_weight": RULES["main"]}),
+    ):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            found = loss(z1, z2, backend=backend, **option)
+        assert_near([found], [loss(z1.double(), z2.double(), backend="reference", **option)])
+
+
 @pytest.mark.parametrize(("backend", "precision"), BACKENDS)
 def test_a_copy_of_the_positive_is_not_mined(backend, precision):
     z1, z2 = twice(96, 0)

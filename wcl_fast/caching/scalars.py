@@ -4,6 +4,7 @@ The first micro-batch's stands for all. That is right only if the number and its
 number comes from the same calls on the same parameters each time, so no tolerance here grows with lower precision.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -17,7 +18,7 @@ from wcl_fast.caching import graphs, sharding
 # Two compiled kernels may round one formula differently. Both are far below one step of half precision.
 VALUE_TOLERANCE = 1e-6
 GRADIENT_TOLERANCE = 1e-5
-SCALE_TOLERANCE = 2**-7  # a scale may have been computed in bfloat16
+SCALE_TOLERANCE = 0.1  # of its logarithm, since it may have been capped or computed in bfloat16
 CLIPS_LARGEST_SCALE = 100
 
 _REMEDY = "Return a value for each row, and reduce them in loss_fn"
@@ -46,22 +47,29 @@ def _may_be_a_count(value: Tensor, has_graph: bool, rows: Sequence[int], modules
     if number < 1 or not number.is_integer():
         return False
     held = _held_numbers(modules)
-    may_have_a_scale = bool(held) or is_sharded  # FSDP hides it in a flat parameter
-    if has_graph or (is_sharded and not torch.is_grad_enabled()):  # a trained scale can pass through a whole number
-        return not may_have_a_scale and len(set(rows)) == 1 and rows[0] > 0 and number % rows[0] == 0
-    if number == CLIPS_LARGEST_SCALE and may_have_a_scale:
+    if not held and not is_sharded and len(set(rows)) == 1 and rows[0] > 0 and number % rows[0] == 0:
+        return True
+    # A trained scale passes through whole numbers. FSDP hides it, and an evaluation hides its graph as well.
+    if has_graph or (is_sharded and not torch.is_grad_enabled()):
         return False
+    if number == CLIPS_LARGEST_SCALE and (held or is_sharded):
+        return False
+    logarithms = [abs(each) for each in held] + [abs(math.log(each)) for each in held if each > 0]
+    is_near_held = any(abs(math.log(number) - each) <= SCALE_TOLERANCE for each in logarithms)
     attributes = [each for module in modules for each in vars(module).values() if isinstance(each, float)]
-    numbers = torch.tensor(held, device="cpu")
-    scales = torch.cat([numbers, numbers.exp(), 1 / numbers])
-    return number not in attributes and not ((scales - number).abs() <= SCALE_TOLERANCE * number).any()
+    is_attribute = any(each == number or math.isclose(each, 1 / number) for each in attributes)
+    return not (is_near_held or is_attribute)
 
 
 def _held_numbers(modules: Sequence[nn.Module]) -> list[float]:
-    """The parameters and buffers that are one number, outside FSDP."""
-    unsharded = [module for module in modules if not sharding.is_sharded(module)]
-    held = [each for module in unsharded for each in (*module._parameters.values(), *module._buffers.values())]
-    return [each.item() for each in held if each is not None and each.is_floating_point() and each.size().numel() == 1]
+    """The tensors of one number that the modules hold outside FSDP. A scale is one, its inverse or its exponential."""
+    held = [
+        each
+        for module in modules
+        if not sharding.is_sharded(module)
+        for each in (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+    ]
+    return [x.item() for x in held if isinstance(x, Tensor) and x.is_floating_point() and x.size().numel() == 1]
 
 
 class GradientComparison:

@@ -14,12 +14,12 @@ def overridden(loss: nn.Module, original: type, hooks: Sequence[str] = ()) -> st
     The `hooks` are the methods that only the `original` calls. Ask in every call, since one can change at any time.
     """
     hook = next((hook for hook in hooks if hook in vars(loss)), None)
-    hook = hook or _overridden_in_classes(type(loss), original, tuple(hooks))
+    hook = hook or overridden_in_classes(type(loss), original, tuple(hooks))
     return hook and f"an overridden {hook}"
 
 
 @constant_when_compiled
-def _overridden_in_classes(kind: type, original: type, hooks: tuple[str, ...]) -> str | None:
+def overridden_in_classes(kind: type, original: type, hooks: tuple[str, ...]) -> str | None:
     """Every base counts: a drop-in's own methods hide those of later bases, and a user may assign to any class."""
     skipped = list(hooks)
     for owner in kind.__mro__:

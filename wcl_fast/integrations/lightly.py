@@ -7,6 +7,7 @@ The D of this DCL means *decoupled* (Yeh et al. 2022). It is not the *debiased* 
 
 import importlib
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 import wcl_fast
 from wcl_fast._call import validation
 from wcl_fast._call.arguments import checked_call
+from wcl_fast._call.dynamo import constant_when_compiled
 from wcl_fast._call.validation import input_names
 from wcl_fast.integrations import _rows
 from wcl_fast.integrations._overrides import (
@@ -26,6 +28,7 @@ from wcl_fast.integrations._overrides import (
     is_plain,
     not_one_float,
     overridden,
+    overridden_in_classes,
     warn_of_original,
 )
 from wcl_fast.memory_bank import BankSize, MemoryBank
@@ -69,12 +72,13 @@ class NTXentLoss(wcl_fast.NTXentLoss):
 
     def forward(self, out0: Tensor, out1: Tensor, **per_batch: Any) -> Tensor:  # type: ignore[override]
         unfused = (
-            changed_cross_entropy(self, "cross_entropy") or not_one_float(self, "temperature") or self._unfused_bank()
+            _patched("NTXentLoss")
+            or changed_cross_entropy(self, "cross_entropy")
+            or not_one_float(self, "temperature")
+            or self._unfused_bank()
         )
-        has_unit_rows = unfused is not None or self.memory_bank is None or self.memory_bank.has_unit_rows()
-        if isinstance(
-            has_unit_rows, Tensor
-        ):  # other rows were written in place if it is False, and we would scale them
+        has_unit_rows = unfused is not None or self.memory_bank is None or self.memory_bank.rows_are_unit()
+        if isinstance(has_unit_rows, Tensor):  # too late to run lightly's code, which does not normalise the bank
             return super().forward(out0, out1, **per_batch) * torch.where(has_unit_rows, 1.0, math.nan)
         if not has_unit_rows:
             unfused = "a memory bank that was given rows of other lengths than 1"
@@ -138,7 +142,7 @@ class DCLLoss(nn.Module):
 
     def forward(self, out0: Tensor, out1: Tensor) -> Tensor:
         """The mean loss of two [B, D] views."""
-        if unfused := overridden(self, DCLLoss, ["_loss"]) or not_one_float(self, "temperature"):
+        if unfused := overridden(self, DCLLoss, ["_loss"]) or _patched("DCLLoss") or not_one_float(self, "temperature"):
             return _original(self, unfused).DCLLoss.forward(self, out0, out1)
         common = {name: getattr(self, name) for name in ("backend", "precision", "workspace", "gather_distributed")}
         call = checked_call("DCLLoss", VIEWS, Inputs(out0, out1), {"temperature": self.temperature}, common)
@@ -182,6 +186,16 @@ def negative_mises_fisher_weights(out0: Tensor, out1: Tensor, sigma: float = 0.5
     """[B] weights whose mean on each rank is 1. They carry no gradient. A pickled `DCLWLoss` holds this name."""
     shares = ((out0 * out1).sum(1).detach() / sigma).softmax(0)
     return 2 - shares.shape[0] * shares
+
+
+@constant_when_compiled
+def _patched(name: str) -> str | None:
+    """A phrase that names a method which was replaced in lightly's own class, if a program has imported that."""
+    theirs = getattr(sys.modules.get("lightly.loss"), name, None)
+    if theirs is None or theirs.__module__.startswith("wcl_fast."):  # the program may have put ours in its place
+        return None
+    hook = overridden_in_classes(theirs, theirs, ("forward", "_loss"))
+    return hook and f"an overridden {hook}"
 
 
 def _original(loss: nn.Module, unfused: str) -> Any:

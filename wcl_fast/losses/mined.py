@@ -31,7 +31,8 @@ class Mined(NamedTuple):
         with torch.no_grad():
             chosen = call.per_anchor(ranking.SEMI_HARD, TWO_VIEWS, logits)
         assert call.inputs.second is not None
-        views = torch.stack([call.inputs.first, call.inputs.second], 1)  # the sweep alternates them
+        with call.no_autocast():
+            views = torch.stack([call.inputs.first, call.inputs.second], 1)  # the sweep alternates them
         anchors = unit_rows(call.widened(views))
         candidates = call.everywhere(anchors).flatten(0, 1)
         index = chosen.T.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)

@@ -151,13 +151,18 @@ class LossCall:
         weights = torch.exp2(-(torch.arange(len(value), device=value.device) % 3).to(value.dtype)) * self.upstream
         return weights if self.counted is None else weights * self.counted.to(value.device)
 
+    def _wanting_gradient(self, name: str, x: Tensor) -> Tensor:
+        if not _is_embedding(name, x):
+            return x.detach()
+        is_refused = self.sums_only and not self.may_round and x.element_size() == 2
+        return (x.float() if is_refused else x).detach().requires_grad_()
+
     def result(self) -> Result:
         """A call that needs no gradient is run again with one for its embeddings."""
         with watched() as launches:
             value, gradients = self.step()
             if not gradients:
-                wanting = _mapped(self.arguments, lambda name, x: x.detach().requires_grad_(_is_embedding(name, x)))
-                _, gradients = replace(self, arguments=wanting).step()
+                _, gradients = replace(self, arguments=_mapped(self.arguments, self._wanting_gradient)).step()
         if value.dim():
             anchors = value if self.counted is None else value[self.counted.to(value.device)]
             value = anchors.sum()
