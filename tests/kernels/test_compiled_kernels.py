@@ -44,7 +44,7 @@ def test_wcl_on_hopper_passes_the_audit(tmp_path, triton):
 @pytest.mark.parametrize("triton", [INSTALLED, NEWEST])
 def test_the_main_calls_are_estimated_within_their_ceilings(triton):
     script = "from bench.estimate import *; raise SystemExit(against_ceilings(list(CEILINGS)) or 0)"
-    assert python("-c", script, first_on_path=triton.path).count("D = ") == 13
+    assert python("-c", script, first_on_path=triton.path).count("D = ") == 15
 
 
 @pytest.mark.parametrize("line_numbers", [False, True])

@@ -36,7 +36,8 @@ class Mined(NamedTuple):
         anchors = unit_rows(call.widened(views))
         candidates = call.everywhere(anchors).flatten(0, 1)
         index = chosen.T.flatten().nan_to_num(0).long().clamp(0, candidates.shape[0] - 1)
-        negative = (anchors * take_rows(candidates, index).view_as(anchors)).sum(2).T
+        by_sample = (anchors * take_rows(candidates, index).view_as(anchors)).sum(2)
+        negative = torch.stack(by_sample.unbind(1))  # torch.compile misjudges the strides of a transposed gradient
         first, second = anchors.unbind(1)
         positive = (first * second).sum(1)
         is_spoilt = (chosen + candidates.detach().sum()).isnan()  # no choice that was made beside a NaN can be trusted
