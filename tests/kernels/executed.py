@@ -83,6 +83,12 @@ def test_sums_of_tensor_cores_do_not_mine_a_copy_of_the_positive():
         test_ties.test_a_copy_of_the_positive_is_not_mined("triton", "fast")
 
 
+@pytest.mark.parametrize("width", [200, 300])
+def test_forms_of_mining_in_wider_rows(width):
+    """The wide tile is taken in slices, and the rows fill more than one tile."""
+    check("triplet-semi-hard", 330, width)
+
+
 @pytest.mark.parametrize("name", ["rank", "rank-in-corpus"])
 def test_forms_rank(name):
     inputs = CASES[name].make(100, 100)
