@@ -69,9 +69,10 @@ def _headline(records: Record) -> str:
     ours, dense, compiled = [x for x in records["losses"] if (x["case"], x["batch"]) == ("wcl", BATCHES[-1])]
     over_dense, over_compiled = (each["seconds"] / ours["seconds"] for each in (dense, compiled))
     return (
-        f"On a CPU, WCL at a batch size of {ours['batch']} is **{over_dense:.1f}× as fast** as the best dense formula "
-        f"that we can write, and\n{over_compiled:.1f}× as fast as its `torch.compile` form. It needs "
-        f"**{ours['peak_mib']:.0f} MiB**, where they need {dense['peak_mib']:.0f} and {compiled['peak_mib']:.0f}."
+        f"On one {records['environment']['device']}, WCL at a batch size of {ours['batch']} is "
+        f"**{over_dense:.1f}× as fast** as the best dense formula\nthat we can write, and "
+        f"{over_compiled:.1f}× as fast as its `torch.compile` form. These ratios vary with the CPU.\nThe loss needs "
+        f"**{ours['peak_mib']:.0f} MiB**, where those two need {dense['peak_mib']:.0f} and {compiled['peak_mib']:.0f}."
     )
 
 
