@@ -19,6 +19,7 @@ from tests.integration.caching_models import (
     make_views,
     plain_nt_xent,
     relative_error,
+    returning,
     with_twin,
 )
 from tests.integration.caching_steps import STEPS, LossInForward, gathered_clip_loss, gathered_loss, own, whole_batch
@@ -162,6 +163,24 @@ def a_statistic_that_rounds_to_one_value(wrap):
         cached_loss(lambda z, balance: balance, [(model, batch)], micro_batch=4).backward()
 
 
+def a_count_among_equal_micro_batches(wrap):
+    for mode in (torch.enable_grad, torch.no_grad):
+        model = wrap(returning(lambda z: (z, 25.0 * len(z))))
+        with pytest.raises(RuntimeError, match="depends on the rows"), mode():
+            cached_loss(lambda z, count: z.sum() / count, [(model, make_views(12)[0])], micro_batch=4)
+
+
+def a_trial_that_one_rank_wants(wrap):
+    """Only one rank's second batch has micro-batches of as many rows as the embeddings are wide."""
+    model, plain = with_twin(returning(lambda z: (z, 100.0)))
+    model = wrap(model)
+    for rows in (11, 11 + dist.get_rank()):
+        batch = make_views(rows)[0]
+        loss = cached_loss(lambda z, scale: z.sum() * scale, [(model, batch)], micro_batch=4)
+        loss.backward()
+        torch.testing.assert_close(loss, 100 * plain(batch)[0].sum())
+
+
 def rounding_on_one_rank(wrap):
     """Both ranks make the runs that show it, and these leave the gradients and FSDP's weights as they were."""
     batch, (model, plain) = make_views()[0].float(), with_twin(encoder(Unordered(), Unordered()).float())
@@ -189,7 +208,13 @@ SCENARIOS = {
     **{
         f"{name}, {scenario.__name__.replace('_', ' ')}": partial(scenario, wrap)
         for name, wrap in {"FSDP": newer_fsdp, "FullyShardedDataParallel": older_fsdp}.items()
-        for scenario in (a_statistic_that_rounds_to_one_value, rounding_on_one_rank, slight_noise)
+        for scenario in (
+            a_statistic_that_rounds_to_one_value,
+            a_count_among_equal_micro_batches,
+            a_trial_that_one_rank_wants,
+            rounding_on_one_rank,
+            slight_noise,
+        )
     },
     "FSDP, CPU offload": partial(fsdp, 9, offload=True),
     "FullyShardedDataParallel, CPU offload": the_older_fsdp_with_cpu_offload,

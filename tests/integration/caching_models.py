@@ -81,6 +81,10 @@ class Apply(nn.Module):
         return self.function(*args, **kwargs)
 
 
+def returning(function):
+    return nn.Sequential(encoder(), Apply(function))
+
+
 def hidden_noise(size, only_rows=None):
     generator = np.random.default_rng(0)
 

@@ -236,8 +236,9 @@ class Synchronised(nn.SyncBatchNorm):
     """The real forward pass needs a GPU. This one talks to the other ranks as often."""
 
     def forward(self, x):
-        dist.all_reduce(torch.zeros(1))
-        self.calls.append(len(x))
+        if self.training:
+            dist.all_reduce(torch.zeros(1))
+            self.calls.append(len(x))
         return x * self.weight + self.bias
 
 

@@ -22,6 +22,7 @@ from tests.integration.caching_models import (
     in_chunks,
     make_views,
     plain_nt_xent,
+    returning,
     with_twin,
 )
 from wcl_fast import cached_backward, cached_loss
@@ -69,7 +70,7 @@ def test_gradients_buffers_and_random_state_equal_the_uncached_ones(layer, views
 @pytest.mark.parametrize("why", ["the loss sends it no gradient", "it is frozen", "no_grad"])
 def test_an_encoder_without_a_gradient_runs_once(why, views):
     main, other, calls = encoder(), encoder(), []
-    other.register_forward_hook(lambda *_: calls.append(1))
+    other.register_forward_hook(lambda module, *_: calls.append(module.training))
     passes = [(module, view) for module in (main, other) for view in views]
     if why == "no_grad":
         with torch.no_grad():
@@ -79,7 +80,7 @@ def test_an_encoder_without_a_gradient_runs_once(why, views):
         other.requires_grad_(why != "it is frozen")
         cached_backward(wcl_objective if why == "it is frozen" else wcl_fast.wcl_loss, passes, micro_batch=4)
         assert main[0].weight.grad.any()
-    assert len(calls) == 6
+    assert sum(calls) == 6  # the trial is in evaluation mode
     assert other[0].weight.grad is None
 
 
@@ -202,52 +203,6 @@ def test_a_statistic_of_the_batch_is_refused_even_without_a_gradient(statistic, 
         cached_loss(lambda z, number: squares(z) / number.item(), [(model, views[0])], micro_batch=4)
 
 
-@pytest.mark.parametrize("count", [lambda z: float(len(z)), lambda z: torch.ones_like(z).sum()])
-def test_a_count_in_floating_point_is_refused_among_equal_micro_batches(count):
-    passes = [(returning(lambda z: (z, count(z))), make_views(12)[0])]
-    with pytest.raises(RuntimeError, match="may count only one micro-batch"):
-        cached_loss(lambda z, total: z.sum() / total, passes, micro_batch=4)
-
-
-@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
-@pytest.mark.parametrize("count", [4.0, 7.0, torch.tensor(7.0)])
-def test_a_count_in_floating_point_is_refused_beside_a_scale(count, grad_mode):
-    model = returning(lambda z: (z, count))
-    model.log_scale = nn.Parameter(torch.tensor(2.3))
-    with pytest.raises(RuntimeError, match="may count only one micro-batch"), grad_mode():
-        cached_loss(lambda z, total: z.sum() / total, [(model, make_views(12)[0])], micro_batch=4)
-
-
-SCALES = {
-    "itself": (torch.tensor(20.0), lambda x: x),
-    "its inverse": (torch.tensor(0.05), lambda x: 1 / x),
-    "a float's inverse": (0.04, lambda x: 1 / x),
-    "its exponential in bfloat16": (nn.Parameter(torch.tensor(4.6)), lambda x: x.bfloat16().exp()),
-    "a cap": (nn.Parameter(torch.tensor(3.95)), lambda x: x.exp().clamp(max=50)),
-    "the exponential of its negative": (nn.Parameter(torch.tensor(0.1).log()), lambda x: (-x).exp().bfloat16()),
-}
-
-
-@pytest.mark.parametrize("form", SCALES)
-@torch.no_grad()
-def test_a_whole_number_that_comes_from_one_that_the_encoder_holds_is_no_count(form):
-    held, scale_of = SCALES[form]
-    model, batch = returning(lambda z: (z, scale_of(model.held))), make_views(12)[0]
-    model.held = held
-    found = cached_loss(lambda z, scale: z.sum() * scale, [(model, batch)], micro_batch=4)
-    assert float(scale_of(held)).is_integer()
-    torch.testing.assert_close(found, float(scale_of(held)) * model(batch)[0].sum())
-
-
-def test_a_frozen_scale_of_100_is_no_count():
-    model, views = TwoTowers(), make_views(12)
-    model.log_scale.requires_grad_(False).fill_(5)
-    capped = Apply(lambda *views: (*model(*views)[:2], model.log_scale.exp().clamp(max=100)))
-    capped.model = model
-    expected = wcl_fast.clip_loss(*capped(*views))
-    torch.testing.assert_close(cached_loss(wcl_fast.clip_loss, [(capped, views)], micro_batch=4), expected)
-
-
 @pytest.mark.parametrize("micro_batch", [4, 11])
 def test_the_loss_may_edit_what_it_gets(micro_batch, views):
     def objective(image, text, scale):
@@ -342,19 +297,14 @@ def test_micro_batches_split_by_the_caller_need_no_batch_dimension():
     assert_same_gradients(cached, plain)
 
 
-def returning(function):
-    return nn.Sequential(encoder(), Apply(function))
-
-
 MISFITS = {
     r"has shape \(16,\) for 4 rows": lambda z: z.flatten(),
-    r"rows of the shapes \[\(3,\), \(4,\)\]": lambda z: z @ z.T,
+    r"rows of the shapes \[\(3,\), \(4,\)\]": lambda z: z if len(z) != 3 else z[:, :3],
     "is of type object": lambda z: object(),
-    "differs from one micro-batch to another": len,
+    "differs from one micro-batch to another": lambda z: str(len(z)),
     "Keep one structure": lambda z: list(z),
     "what varies as a tensor": lambda z: z if len(z) == 4 else None,
-    "one number for the whole batch, and may count": lambda z: z.shape[1],
-    "may count only one micro-batch": lambda z: z[0].isfinite().sum(),
+    "one number for the whole batch, but depends on the rows": len,
 }
 
 

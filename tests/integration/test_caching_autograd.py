@@ -168,8 +168,8 @@ def test_the_modules_keep_their_own_parameters_after_a_failed_replay(views):
     calls = []
 
     def fail_in_the_replay(x):
-        calls.append(1)
-        return x if len(calls) <= 7 else 1 / 0
+        calls.append(model.training)
+        return x if sum(calls) <= 7 else 1 / 0
 
     model = encoder(nn.BatchNorm1d(16), Apply(fail_in_the_replay))
     parameters, loss = list(model.parameters()), cached_nt_xent(model, views)
@@ -199,7 +199,7 @@ def test_the_replay_has_the_autocast_of_the_call(forward_under_autocast, backwar
         loss = cached_nt_xent(model, [view.float() for view in views])
     with torch.autocast("cpu", torch.bfloat16, enabled=backward_under_autocast):
         loss.backward()
-    assert dtypes == [torch.float16 if forward_under_autocast else torch.float32] * 12
+    assert dtypes == [torch.float16 if forward_under_autocast else torch.float32] * (12 + 4)  # with the trial
 
 
 def test_steps_inside_one_autocast_reach_every_weight(views):

@@ -149,7 +149,7 @@ def test_a_generator_that_is_reseeded_whenever_torchs_state_is_set(views, monkey
     monkeypatch.setattr(torch, "set_rng_state", setting_state)
     masks, (cached, plain) = [], with_twin(encoder(Apply(dropout)))
     cached_nt_xent(cached, views).backward()
-    first_run = iter(masks[:6])
+    first_run = iter(masks[:3] + masks[7:10])  # the trial follows the first pass
     plain[1].function = lambda x: x * next(first_run)
     plain_nt_xent(plain, views).backward()
     assert_same_gradients(cached, plain)
@@ -162,7 +162,8 @@ def counting():
 
 def not_finite_the_second_time():
     calls = []
-    return Apply(lambda x: calls.append(1) or x * (1 if len(calls) <= 6 else torch.nan))
+    layer = Apply(lambda x: calls.append(layer.training) or x * (1 if sum(calls) <= 6 else torch.nan))
+    return layer
 
 
 IRREPRODUCIBLE = {
@@ -212,13 +213,13 @@ def test_kernels_that_add_in_a_varying_order_train(precision, obeys_pytorch, fur
     setting, calls = PRECISIONS.get(precision, PRECISIONS["float32"]), []
     model, exact = with_twin(encoder(Unordered(obeys_pytorch), nn.BatchNorm1d(16), Unordered(obeys_pytorch)))
     wrapped = (OwnAutocast if precision == "its own autocast" else nn.Sequential)(model).to(setting.weights)
-    wrapped.register_forward_hook(lambda *_: calls.append(1))
+    wrapped.register_forward_hook(lambda module, *_: calls.append(module.training))
     with setting.autocast():
         loss = wcl_fast.cached_loss(torch.sum, [(wrapped, views[0].to(setting.weights))], micro_batch=6)
     loss.backward()
     sum(exact(part).sum() for part in views[0].split(6)).backward()
     assert relative_error(gradients(model).values(), gradients(exact).values()) < 0.03
-    assert len(calls) == 4 + further_runs
+    assert sum(calls) == 4 + further_runs
     assert model[2].num_batches_tracked == 2 and model[2].running_mean.dtype == setting.weights
     assert not torch.are_deterministic_algorithms_enabled()
 
@@ -325,6 +326,7 @@ def test_a_momentum_encoder_may_change_before_backward(views):
 def test_no_value_is_read_until_the_last_micro_batch_has_run(views):
     """Reading one would make the host wait for a GPU."""
     model, events = encoder(nn.Dropout(0.5)), []
+    cached_nt_xent(model, views)  # the first call makes the trial
     model.register_forward_hook(lambda *_: events.append("forward"))
 
     class Reads(TorchDispatchMode):

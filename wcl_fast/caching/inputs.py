@@ -36,44 +36,44 @@ def is_split(inputs: Inputs) -> bool:
     return isinstance(inputs, list | tuple) and bool(inputs) and all(isinstance(x, MicroBatch) for x in inputs)
 
 
+def lengths(inputs: Inputs) -> set[int]:
+    """Of the tensors or, without any, of the lists."""
+    found = values(inputs)
+    of_tensors = {len(value) for value in found if isinstance(value, Tensor) and value.ndim}
+    return of_tensors or {len(value) for value in found if _has_entries(value)}
+
+
 def count_rows(inputs: Inputs) -> int:
-    """The batch size: that of the tensors or, without any, that of the lists."""
-    values = _values(inputs)
-    lengths = [len(value) for value in values if isinstance(value, Tensor) and value.ndim]
-    lengths = lengths or [len(value) for value in values if _has_entries(value)]
-    if not lengths:
+    found = lengths(inputs)
+    if not found:
         raise TypeError(
             "an encoder's inputs must hold a tensor with a batch dimension, or a list with an entry for each row, "
             "as in (texts,)"
         )
-    if len(set(lengths)) > 1:
+    if len(found) > 1:
         raise ValueError(
-            f"an encoder's inputs must have equally many rows, got {lengths}. "
+            f"an encoder's inputs must have equally many rows, got {sorted(found, reverse=True)}. "
             "Split any other layout yourself, into a list of wcl_fast.caching.MicroBatch"
         )
-    return lengths[0]
+    return found.pop()
 
 
-def split(inputs: Inputs, rows: int, count: int) -> list[MicroBatch]:
-    """`count` micro-batches of nearly equal size, the larger ones first."""
-    sizes = [rows // count + (number < rows % count) for number in range(count)]
+def split(inputs: Inputs, sizes: list[int]) -> list[MicroBatch]:
+    """`sizes` add up to the batch's rows."""
 
     def parts(value: Any) -> Sequence[Any]:
         if isinstance(value, Tensor) and value.ndim:
             return value.split(sizes)
-        if _has_entries(value) and len(value) == rows:
+        if _has_entries(value) and len(value) == sum(sizes):
             return [value[stop - size : stop] for size, stop in zip(sizes, accumulate(sizes), strict=True)]
-        return [value] * count
+        return [value] * len(sizes)
 
-    values_by_micro_batch = zip(*map(parts, _values(inputs)), strict=True)
-    return [
-        MicroBatch(_with_values(inputs, values), size)
-        for values, size in zip(values_by_micro_batch, sizes, strict=True)
-    ]
+    values_by_micro_batch = zip(*map(parts, values(inputs)), strict=True)
+    return [MicroBatch(_with_values(inputs, own), size) for own, size in zip(values_by_micro_batch, sizes, strict=True)]
 
 
 def tensors(inputs: Inputs) -> list[Tensor]:
-    return [value for value in _values(inputs) if isinstance(value, Tensor)]
+    return [value for value in values(inputs) if isinstance(value, Tensor)]
 
 
 def call(encoder: Callable[..., Any], inputs: Inputs, stand_ins: Mapping[Tensor, Tensor]) -> Any:
@@ -104,14 +104,14 @@ def _has_entries(value: Any) -> bool:
     return isinstance(value, list | tuple) or (hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0)
 
 
-def _values(inputs: Inputs) -> list[Any]:
+def values(inputs: Inputs) -> list[Any]:
     found: list[Any] = []
     _map_arguments(found.append, inputs)
     return found
 
 
-def _with_values(inputs: Inputs, values: Sequence[Any]) -> Inputs:
-    remaining = iter(values)
+def _with_values(inputs: Inputs, own: Sequence[Any]) -> Inputs:
+    remaining = iter(own)
     return _map_arguments(lambda _: next(remaining), inputs)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from wcl_fast.caching import scalars
@@ -65,6 +65,16 @@ def without_graph(run: Run) -> Run:
     return {path: keep(value) for path, value in run.items()}
 
 
+def tensors(run: Run) -> dict[str, Tensor]:
+    """The tensors of a run without a graph. Python's numbers become tensors too."""
+    numbers = {path: torch.tensor(x, device="cpu") for path, x in run.items() if isinstance(x, int | float)}
+    return numbers | {path: value.tensor for path, value in run.items() if isinstance(value, _Kept)}
+
+
+def had_graph(run: Run, path: str) -> bool:
+    return isinstance(run[path], _Kept) and run[path].had_graph
+
+
 @dataclass(frozen=True)
 class Output:
     """A tensor that the loss function can use."""
@@ -76,10 +86,13 @@ class Output:
 
 
 class Layout:
-    """How the runs of one pass fit together. `rows` has an entry for each run."""
+    """How the runs of one pass fit together. `rows` has an entry for each run.
+
+    `refusals` holds, by path, the reasons against outputs that the runs alone do not show to be wrong.
+    """
 
     def __init__(
-        self, encoder_name: str, modules: Sequence[nn.Module], runs: Sequence[Run], rows: Sequence[int]
+        self, encoder_name: str, runs: Sequence[Run], rows: Sequence[int], refusals: Mapping[str, str]
     ) -> None:
         if not any(isinstance(value, _Kept) for value in runs[0].values()):
             first = runs[0][_ROOT]
@@ -88,7 +101,7 @@ class Layout:
                 f"an encoder must return a tensor, or a tuple or a mapping that holds one, but {encoder_name} "
                 f"returned {got!r}"
             )
-        self.encoder_name, self.modules, self.rows = encoder_name, modules, rows
+        self.encoder_name, self.rows, self.refusals = encoder_name, rows, refusals
         self.outputs: list[Output] = []
         self.ambiguous: list[str] = []  # the names of outputs that may be rows or one number
         self._others: dict[str, Any] = {}
@@ -97,8 +110,8 @@ class Layout:
     def _add(self, path: str, runs: Sequence[Run]) -> None:
         name, parts = f"{path} of {self.encoder_name}", [run[path] for run in runs]
         are_tensors = all(isinstance(part, _Kept) for part in parts)
-        misfit = self._misfit_of_tensors(path, parts) if are_tensors else self._misfit(parts)
-        if misfit:
+        misfit = self._misfit_of_tensors(parts) if are_tensors else _misfit(parts)
+        if misfit := self.refusals.get(path, misfit):
             self._others[path] = Unusable.because(f"loss_fn uses {name}, which {misfit}")
         elif are_tensors:
             has_rows = _have_rows([part.tensor for part in parts], self.rows)
@@ -110,33 +123,20 @@ class Layout:
             for entry_path in parts[0].paths if isinstance(parts[0], _Container) else ():
                 self._add(entry_path, runs)
 
-    def _misfit_of_tensors(self, path: str, kept: Sequence[_Kept]) -> str | None:
+    def _misfit_of_tensors(self, kept: Sequence[_Kept]) -> str | None:
         """Why these do not make up one tensor of the whole batch, if they do not."""
         parts = [each.tensor for each in kept]
         if not _have_rows(parts, self.rows):
             if all(part.numel() == 1 for part in parts):
-                return scalars.misfit(parts, kept[0].had_graph, self.rows, self.modules)
+                reason = "is one number for the whole batch, but differs from one micro-batch to another"
+                return None if len(parts) == 1 or scalars.are_equal(parts) else f"{reason}. {scalars.REMEDY}"
             part, rows = next((x, rows) for x, rows in zip(parts, self.rows, strict=True) if x.shape[:1] != (rows,))
             return f"has shape {tuple(part.shape)} for {rows} rows. Return a row for each input row, or one number"
-        # Among equal micro-batches, only its name tells transformers' matrix of logits from embeddings of that width.
-        if len(parts) > 1 and "['logits_per_" in path:
-            return "pairs only the rows of one micro-batch. Compute the logits from the embeddings in loss_fn"
         if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
             return (
                 f"has rows of the shapes {sorted(shapes)} in different micro-batches. "
                 "Pad the inputs alike, or pool inside the encoder"
             )
-        return None
-
-    def _misfit(self, parts: Sequence[Any]) -> str | None:
-        """The same for values that are not all tensors."""
-        first = parts[0]
-        if isinstance(first, type):
-            return f"is of type {first.__name__}. Return tensors, in tuples or mappings"
-        if any(type(part) is not type(first) for part in parts) or any(part != first for part in parts[1:]):
-            return "differs from one micro-batch to another. Keep one structure, and return what varies as a tensor"
-        if isinstance(first, int | float):
-            return scalars.misfit([torch.tensor(part, device="cpu") for part in parts], False, self.rows, self.modules)
         return None
 
     def join(self, runs: Sequence[Run]) -> list[Tensor]:
@@ -151,6 +151,16 @@ class Layout:
         values = self._others | {each.path: whole for each, whole in zip(self.outputs, wholes, strict=True)}
         result = _pack(values, _ROOT)
         return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _misfit(parts: Sequence[Any]) -> str | None:
+    """Why values that are not all tensors cannot stand for the whole batch, if they cannot."""
+    first = parts[0]
+    if isinstance(first, type):
+        return f"is of type {first.__name__}. Return tensors, in tuples or mappings"
+    if any(type(part) is not type(first) for part in parts) or any(part != first for part in parts[1:]):
+        return "differs from one micro-batch to another. Keep one structure, and return what varies as a tensor"
+    return None
 
 
 def _have_rows(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:

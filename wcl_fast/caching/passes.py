@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wcl_fast.caching import inputs, outputs, sharding
+from wcl_fast.caching import inputs, outputs, sharding, splitting
 from wcl_fast.caching.inputs import Inputs, MicroBatch
 from wcl_fast.caching.lazy import LazyLayers
 from wcl_fast.caching.outputs import Layout, Run
@@ -28,14 +28,15 @@ class Pass:
         self.name, self.encoder = f"{name} ({type(module).__name__})", encoder
         self.modules = list(module.modules())
         self.devices = _devices(module, batch)
+        self.batch, self.is_split_by_user = batch, inputs.is_split(batch)
         self.micro_batches = self._split(batch, micro_batch)
         self.autocast = Autocast(self.devices)
 
     def _split(self, batch: Any, micro_batch: int) -> list[MicroBatch]:
-        if not inputs.is_split(batch):
+        if not self.is_split_by_user:
             rows = inputs.count_rows(batch)
-            counts = sharding.exchange_counts(self.modules, self.devices, max(1, -(-rows // micro_batch)))
-            return inputs.split(batch, rows, counts.most)
+            count = sharding.exchange_counts(self.modules, self.devices, max(1, -(-rows // micro_batch))).most
+            return inputs.split(batch, [rows // count + (number < rows % count) for number in range(count)])
         counts = sharding.exchange_counts(self.modules, self.devices, len(batch))
         if counts.fewest != counts.most:
             raise ValueError(
@@ -65,8 +66,9 @@ class Pass:
         other kernels, with other roundings and other dropout masks.
         """
         runs = [outputs.without_graph(self.run(micro_batch, {})) for micro_batch in self.micro_batches]
+        refusals = splitting.refusals(self, runs[0])
         with self.autocast.suspended():
-            self.layout = Layout(self.name, self.modules, runs, [each.rows for each in self.micro_batches])
+            self.layout = Layout(self.name, runs, [each.rows for each in self.micro_batches], refusals)
             return self.layout.join(runs)
 
     def record_checksums(self) -> None:

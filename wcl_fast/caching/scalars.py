@@ -4,72 +4,33 @@ The first micro-batch's stands for all. That is right only if the number and its
 number comes from the same calls on the same parameters each time, so no tolerance here grows with lower precision.
 """
 
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from wcl_fast.caching import graphs, sharding
+from wcl_fast.caching import graphs
 
 # Two compiled kernels may round one formula differently. Both are far below one step of half precision.
 VALUE_TOLERANCE = 1e-6
 GRADIENT_TOLERANCE = 1e-5
-SCALE_TOLERANCE = 0.1  # of its logarithm, since it may have been capped or computed in bfloat16
-CLIPS_LARGEST_SCALE = 100
 
-_REMEDY = "Return a value for each row, and reduce them in loss_fn"
+REMEDY = "Return a value for each row, and reduce them in loss_fn"
 
 
-def misfit(parts: Sequence[Tensor], has_graph: bool, rows: Sequence[int], modules: Sequence[nn.Module]) -> str | None:
-    """Why the first micro-batch's value cannot stand for all, if it cannot. This waits for the device."""
-    if len(parts) == 1:
-        return None
+def are_equal(parts: Sequence[Tensor]) -> bool:
+    """This waits for the device."""
     values = torch.cat([part.reshape(1) for part in parts])
-    if not values.isclose(values[0], rtol=VALUE_TOLERANCE, atol=0, equal_nan=True).all():
-        return f"is one number for the whole batch, but differs from one micro-batch to another. {_REMEDY}"
-    if _may_be_a_count(values[0], has_graph, rows, modules):
-        return (
-            f"is one number for the whole batch, and may count only one micro-batch. {_REMEDY}. "
-            "If it is a constant, write it there"
-        )
-    return None
+    return bool(values.isclose(values[0], rtol=VALUE_TOLERANCE, atol=0, equal_nan=True).all())
 
 
-def _may_be_a_count(value: Tensor, has_graph: bool, rows: Sequence[int], modules: Sequence[nn.Module]) -> bool:
-    """Equal micro-batches often have equal counts, of tokens for example, and a count has no gradient to compare."""
-    if not value.is_floating_point():
-        return value.dtype != torch.bool
-    number, is_sharded = float(value), any(map(sharding.is_sharded, modules))
-    if number < 1 or not number.is_integer():
-        return False
-    held = _held_numbers(modules)
-    if not held and not is_sharded and len(set(rows)) == 1 and rows[0] > 0 and number % rows[0] == 0:
-        return True
-    # A trained scale passes through whole numbers. FSDP hides it, and an evaluation hides its graph as well.
-    if has_graph or (is_sharded and not torch.is_grad_enabled()):
-        return False
-    if number == CLIPS_LARGEST_SCALE and (held or is_sharded):
-        return False
-    logarithms = [abs(each) for each in held] + [abs(math.log(each)) for each in held if each > 0]
-    is_near_held = any(abs(math.log(number) - each) <= SCALE_TOLERANCE for each in logarithms)
-    attributes = [each for module in modules for each in vars(module).values() if isinstance(each, float)]
-    is_attribute = any(each == number or math.isclose(each, 1 / number) for each in attributes)
-    return not (is_near_held or is_attribute)
-
-
-def _held_numbers(modules: Sequence[nn.Module]) -> list[float]:
-    """The tensors of one number that the modules hold outside FSDP. A scale is one, its inverse or its exponential."""
-    held = [
-        each
-        for module in modules
-        if not sharding.is_sharded(module)
-        for each in (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
-    ]
-    return [x.item() for x in held if isinstance(x, Tensor) and x.is_floating_point() and x.size().numel() == 1]
+def is_whole(number: Tensor) -> bool:
+    """Whether it could be a count. A count of 0 is right for any batch."""
+    value = number.item()
+    return not isinstance(value, bool | complex) and value != 0 and float(value).is_integer()
 
 
 class GradientComparison:
@@ -133,7 +94,7 @@ class GradientComparison:
         if (first - second).norm() > GRADIENT_TOLERANCE * first.norm():
             raise RuntimeError(
                 f"{self.name} is one number for the whole batch, but its gradient differs from one micro-batch to "
-                f"another. {_REMEDY}"
+                f"another. {REMEDY}"
             )
 
 

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.utils import _pytree as pytree
 
 
 class RandomState:
     """The global generators of torch, Python and NumPy, and any generator of theirs that is a module's attribute."""
 
     def __init__(self, modules: Iterable[nn.Module], devices: set[torch.device]) -> None:
-        self.setters: list[Callable[[], object]] = [
+        self.setters: list[partial[Any]] = [
             partial(torch.set_rng_state, torch.get_rng_state()),
             partial(random.setstate, random.getstate()),
         ]
@@ -36,8 +37,15 @@ class RandomState:
         for setter in self.setters:
             setter()
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and self._plain() == other._plain()
 
-def _setter(generator: Any) -> Callable[[], object]:
+    def _plain(self) -> Any:
+        states = [setter.args for setter in self.setters]
+        return pytree.tree_map(lambda x: x.tolist() if hasattr(x, "tolist") else x, states)
+
+
+def _setter(generator: Any) -> partial[Any]:
     """A call that puts a generator back into its present state."""
     if isinstance(generator, torch.Generator):
         return partial(generator.set_state, generator.get_state())

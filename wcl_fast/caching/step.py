@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from wcl_fast._call.dynamo import never_compiled
-from wcl_fast.caching import ddp, graphs, hooks, sharding, stand_ins, trainers
+from wcl_fast.caching import ddp, graphs, hooks, sharding, splitting, stand_ins, trainers
 from wcl_fast.caching.passes import Pass
 from wcl_fast.caching.replay import Replay
 from wcl_fast.caching.state import State
@@ -85,6 +85,8 @@ class Step:
         try:
             loss = loss_fn(*arguments)
         except Exception as error:
+            for each in self.passes:
+                splitting.forget(each)
             for name in (name for each in self.passes for name in each.layout.ambiguous):
                 error.add_note(
                     f"Each micro-batch had one row, so {name}, of shape [1], was taken to have a value for each row. "
