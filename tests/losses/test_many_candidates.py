@@ -315,3 +315,12 @@ ROWS, TABLE, TARGET = torch.ones(3, 4), torch.ones(5, 4), torch.tensor([0, 4, 1]
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_smoothing_over_one_candidate_has_no_gradient(backend):
+    torch.manual_seed(0)
+    anchors, candidate = (torch.randn(rows, 16, device=DEVICE, requires_grad=True) for rows in (7, 1))
+    arguments = anchors, candidate, torch.zeros(7, dtype=torch.long, device=DEVICE)
+    wcl_fast.cross_entropy_loss(*arguments, label_smoothing=0.1, backend=backend).backward()
+    assert not anchors.grad.any() and not candidate.grad.any()
+    assert wcl_fast.check(wcl_fast.cross_entropy_loss, *arguments, label_smoothing=0.1, backend=backend).ok

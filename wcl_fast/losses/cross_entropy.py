@@ -112,7 +112,8 @@ def _lead_over_the_mean(local: Call) -> Tensor:
     total_bias, count = _sum_of_remaining(torch.stack([bias, torch.ones_like(bias)], 1), inputs).unbind(1)
     mean = _sum_of_remaining(candidates, inputs) / count.detach()[:, None]
     lead = (anchors * (take_rows(candidates, inputs.target) - mean)).sum(1) / local.number(local.options["temperature"])
-    return lead + (take_rows(bias[:, None], inputs.target)[:, 0] - total_bias / count.detach())
+    lead = lead + (take_rows(bias[:, None], inputs.target)[:, 0] - total_bias / count.detach())
+    return lead * (count > 1)  # a target that is alone is the mean, and its two gradients would not cancel exactly
 
 
 def _sum_of_remaining(rows: Tensor, inputs: Any) -> Tensor:
