@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import wcl_fast
@@ -329,6 +330,27 @@ def test_exact_stays_exact_when_pytorch_may_round_products(backend, setting):
         assert torch.get_float32_matmul_precision() == setting
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_the_reference_leaves_pytorch_no_product_to_round_in_either_pass(any_case):
+    inputs, dtypes = make(any_case, 12, 8), set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm):
+                dtypes.add(args[0].dtype)
+            return function(*args, **(kwargs or {}))
+
+    expected = any_case(inputs, backend="reference")
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with Products():
+            loss = any_case(inputs, backend="reference")
+            loss.backward()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert dtypes == {torch.float64}
+    torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_the_torch_back_end_multiplies_in_full_float32_and_leaves_an_inherited_setting_inherited(monkeypatch):

@@ -13,7 +13,6 @@ from wcl_fast._call.distributed import Shards, Spread
 from wcl_fast._call.pair_weight import Weight
 from wcl_kernels.maths import Nothing, PairLoss, Record
 from wcl_kernels.problem import Inputs, Layout, Numbers, PerInput, Request, Scalar, Shapes
-from wcl_kernels.tiled.precision import products_for
 
 NO_OPTIONS = Nothing()
 # Up to this width the kernels keep a gradient on chip. Sending it to other ranks then costs more than a second sweep.
@@ -127,9 +126,11 @@ class Call(NamedTuple):
         guides = [x if x is None else x.detach() for x in self.inputs.guides()]
         own = self.inputs.with_embeddings(ready(*self.inputs.main()), ready(*guides))
         whole = self.kind.spread.gathered(own, Shards.gather_with_grad)
-        device, compiling = own.first.device, torch.compiler.is_compiling()
-        with self.no_autocast(), contextlib.nullcontext() if compiling else products_for(device, exact=True):
-            losses = formula(whole, *arguments).view(-1 if self.batch else 1, self.batch)
+        if keywords.rounds_float32_products(own.first.device.type):  # as it would in autograd's backward pass too
+            floats = {name: x for name, x in whole._asdict().items() if x is not None and x.is_floating_point()}
+            whole = whole._replace(**{name: x.double() for name, x in floats.items()})
+        with self.no_autocast():
+            losses = formula(whole, *arguments).to(self.kind.dtype).view(-1 if self.batch else 1, self.batch)
         return self.masked(losses.narrow(1, self.samples.start, self.samples.size) if self.samples else losses)
 
     def reduce(self, losses: Tensor, anchors: Tensor | None = None) -> Tensor:

@@ -60,10 +60,12 @@ def exact_by_default(common: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @constant_when_compiled
-def _allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+def rounds_float32_products(device_type: str) -> bool:
+    """Whether PyTorch is set to multiply float32 matrices in TF32 or bfloat16."""
+    library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device_type)
+    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def may_round(device: torch.device) -> bool:
     """Whether PyTorch's own products are allowed to be rounded just now, which makes "auto" precision "fast"."""
-    return (device.type != "meta" and torch.is_autocast_enabled(device.type)) or _allows_tf32()
+    return (device.type != "meta" and torch.is_autocast_enabled(device.type)) or rounds_float32_products("cuda")

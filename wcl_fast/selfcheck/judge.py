@@ -182,8 +182,7 @@ def _precision(call: LossCall, launches: Sequence[Launch]) -> str:
         return "fast" if any(each.rounds for each in launches) else "exact"
     settings = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(call.first.device.type)
     tf32 = settings is not None and settings.matmul.fp32_precision == "tf32" and call.first.dtype != torch.float64
-    declines = call.backend == "torch" and not call.may_round
-    return "fast" if tf32 and not declines else "exact"
+    return "fast" if tf32 and call.backend == "torch" and call.may_round else "exact"
 
 
 def _described(call: LossCall) -> str:
