@@ -21,6 +21,7 @@ from tests.integration.caching_models import (
     gradients,
     in_chunks,
     make_views,
+    outside_a_trial,
     plain_nt_xent,
     returning,
     with_twin,
@@ -70,7 +71,7 @@ def test_gradients_buffers_and_random_state_equal_the_uncached_ones(layer, views
 @pytest.mark.parametrize("why", ["the loss sends it no gradient", "it is frozen", "no_grad"])
 def test_an_encoder_without_a_gradient_runs_once(why, views):
     main, other, calls = encoder(), encoder(), []
-    other.register_forward_hook(lambda module, *_: calls.append(module.training))
+    other.register_forward_hook(lambda *_: calls.append(outside_a_trial()))
     passes = [(module, view) for module in (main, other) for view in views]
     if why == "no_grad":
         with torch.no_grad():
@@ -80,7 +81,7 @@ def test_an_encoder_without_a_gradient_runs_once(why, views):
         other.requires_grad_(why != "it is frozen")
         cached_backward(wcl_objective if why == "it is frozen" else wcl_fast.wcl_loss, passes, micro_batch=4)
         assert main[0].weight.grad.any()
-    assert sum(calls) == 6  # the trial is in evaluation mode
+    assert sum(calls) == 6
     assert other[0].weight.grad is None
 
 

@@ -168,7 +168,7 @@ def test_the_modules_keep_their_own_parameters_after_a_failed_replay(views):
     calls = []
 
     def fail_in_the_replay(x):
-        calls.append(model.training)
+        calls.append(torch.is_grad_enabled())  # a trial has no gradients
         return x if sum(calls) <= 7 else 1 / 0
 
     model = encoder(nn.BatchNorm1d(16), Apply(fail_in_the_replay))

@@ -23,6 +23,7 @@ from tests.integration.caching_models import (
     relative_error,
     with_twin,
 )
+from wcl_fast.caching import MicroBatch
 
 
 @pytest.fixture
@@ -162,8 +163,7 @@ def counting():
 
 def not_finite_the_second_time():
     calls = []
-    layer = Apply(lambda x: calls.append(layer.training) or x * (1 if sum(calls) <= 6 else torch.nan))
-    return layer
+    return Apply(lambda x: calls.append(torch.is_grad_enabled()) or x * (1 if sum(calls) <= 6 else torch.nan))
 
 
 IRREPRODUCIBLE = {
@@ -213,7 +213,7 @@ def test_kernels_that_add_in_a_varying_order_train(precision, obeys_pytorch, fur
     setting, calls = PRECISIONS.get(precision, PRECISIONS["float32"]), []
     model, exact = with_twin(encoder(Unordered(obeys_pytorch), nn.BatchNorm1d(16), Unordered(obeys_pytorch)))
     wrapped = (OwnAutocast if precision == "its own autocast" else nn.Sequential)(model).to(setting.weights)
-    wrapped.register_forward_hook(lambda module, *_: calls.append(module.training))
+    wrapped.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     with setting.autocast():
         loss = wcl_fast.cached_loss(torch.sum, [(wrapped, views[0].to(setting.weights))], micro_batch=6)
     loss.backward()
@@ -271,8 +271,10 @@ def test_something_large_does_not_hide_a_drift(cover, precision, views):
 
     noise, setting = hidden_noise(0.5), PRECISIONS[precision]
     model = nn.Sequential(encoder(), Apply(lambda z: cover_up(noise(z), z))).to(setting.weights)
+    # The long row is each micro-batch's first, which only a split of one's own may tell from the others.
+    batches = [[MicroBatch(part, len(part)) for part in view.to(setting.weights).split(4)] for view in views]
     with setting.autocast():
-        loss = wcl_fast.cached_loss(objective, [(model, view.to(setting.weights)) for view in views], micro_batch=4)
+        loss = wcl_fast.cached_loss(objective, [(model, batch) for batch in batches], micro_batch=4)
     with pytest.raises(RuntimeError, match=r"did not reproduce .* times as much as rounding explains"):
         loss.backward()
 
@@ -326,7 +328,8 @@ def test_a_momentum_encoder_may_change_before_backward(views):
 def test_no_value_is_read_until_the_last_micro_batch_has_run(views):
     """Reading one would make the host wait for a GPU."""
     model, events = encoder(nn.Dropout(0.5)), []
-    cached_nt_xent(model, views)  # the first call makes the trial
+    for _ in range(2):  # these make the first two trials
+        cached_nt_xent(model, views)
     model.register_forward_hook(lambda *_: events.append("forward"))
 
     class Reads(TorchDispatchMode):

@@ -1,6 +1,8 @@
 """Outputs that count or mix rows are refused, also among equal micro-batches. Their harmless look-alikes are not."""
 
-import copy
+import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -48,6 +50,10 @@ MIXING = {
     "each row's loss": lambda z: (z @ z.T).logsumexp(1),
     "centred rows": lambda z: z - z.mean(0),
     "each row's share": lambda z: z / len(z),
+    "a running sum": lambda z: z.cumsum(0),
+    "mixup": lambda z: 0.9 * z + 0.1 * z.flip(0),
+    "labels": lambda z: torch.arange(len(z)),
+    "a slight change": lambda z: z * (1 + 0.01 * len(z)),
 }
 
 
@@ -131,6 +137,11 @@ def test_a_frozen_scale_of_100_is_no_count():
     torch.testing.assert_close(cached_loss(wcl_fast.clip_loss, [(capped, views)], micro_batch=4), expected)
 
 
+def quantised(x):
+    step = x.detach().abs().max() / 7
+    return x + ((x / step).round().to(torch.int8) * step - x).detach()
+
+
 def flip_some(x):
     return x * torch.where(torch.rand(len(x), 1) < 0.3, -1, 1)
 
@@ -138,6 +149,8 @@ def flip_some(x):
 HARMLESS = {
     "batch norm": lambda: nn.BatchNorm1d(16),
     "batch norm without running statistics": lambda: nn.BatchNorm1d(16, track_running_stats=False),
+    "batch norm that is no module": lambda: Apply(lambda x: F.batch_norm(x, None, None, training=True)),
+    "quantising by the batch's range": lambda: Apply(quantised),
     "dropout in any mode": lambda: Apply(F.dropout),
     "an augmentation of some rows": lambda: Apply(flip_some),
     "a squeeze": lambda: Apply(lambda x: x[:, None].squeeze()),
@@ -184,8 +197,30 @@ class LogitsInTraining(nn.Sequential):
 
 
 def test_logits_that_only_training_returns_are_refused(batch):
-    with pytest.raises(RuntimeError, match="may pair only the rows"):
+    with pytest.raises(RuntimeError, match="mixes or counts"):
         cached_loss(lambda out: out["logits"].sum(), [(LogitsInTraining(encoder()), batch)], micro_batch=4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("kind", ["attention", "LSTM"])
+def test_a_layer_with_dropout_is_refused_if_it_runs_along_the_batch(kind, batch_first, mode):
+    torch.manual_seed(0)
+    options, tokens = {"dropout": 0.3, "batch_first": batch_first}, torch.randn(12, 5, 8)
+    attention, lstm = nn.TransformerEncoderLayer(8, 2, 16, **options), nn.LSTM(8, 8, 2, **options)
+    model = attention if kind == "attention" else lstm
+    with mode(), contextlib.nullcontext() if batch_first else pytest.raises(RuntimeError, match="mixes or counts"):
+        assert cached_loss(lambda z, *_: squares(z), [(model, tokens)], micro_batch=6) > 0
+
+
+def test_mixing_behind_a_gate_that_starts_at_0_is_found_later(batch):
+    model = returning(lambda z: z + model.gate * z.mean(0))
+    model.gate = nn.Parameter(torch.tensor(0.0))
+    cached_backward(squares, [(model, batch)], micro_batch=4)
+    model.gate.data += 1
+    with pytest.raises(RuntimeError, match="mixes or counts"):
+        for _ in range(3):
+            cached_backward(squares, [(model, batch)], micro_batch=4)
 
 
 class Switched(nn.Sequential):
@@ -204,39 +239,36 @@ def test_each_use_of_an_encoder_has_its_own_trial(batch):
 
 
 def test_an_encoder_may_be_mended_after_the_error(batch):
-    model = returning(MIXING["logits"])
+    model = returning(lambda z: last_step(z))
+    last_step = MIXING["logits"]
     with pytest.raises(RuntimeError, match="mixes or counts"):
         cached_loss(squares, [(model, batch)], micro_batch=4)
-    model[1].function = torch.tanh
+    last_step = torch.tanh
     torch.testing.assert_close(cached_loss(squares, [(model, batch)], micro_batch=4), squares(model(batch)))
 
 
-def test_the_trial_is_made_once_and_compiles_nothing(batch):
+def test_the_trial_is_rare_and_compiles_nothing(batch):
     model, sizes, graphs = encoder(), [], []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
     for _ in range(3):
-        wrapper = nn.Sequential(Apply(lambda x: sizes.append(len(x)) or x), compiled)
+        wrapper = nn.Sequential(Apply(lambda x: sizes.append(len(x)) or x), compiled, nn.Tanh())
         cached_loss(squares, [(wrapper, batch)], micro_batch=6)
     assert sizes == [6, 6, *(6, 3, 3, 6), 6, 6, 6, 6]
     assert len(graphs) == 1
 
 
-class CachingInEvaluation(nn.Linear):
-    """As LeViT's attention biases."""
-
-    cached = None
-
-    def train(self, mode=True):
-        self.cached = None
-        return super().train(mode)
-
-    def forward(self, x):
-        if not self.training and self.cached is None:
-            self.cached = copy.deepcopy(self.weight)
-        return F.linear(x, self.weight if self.training else self.cached)
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_the_trial_leaves_a_computed_weight_its_graph(batch):
+    cached, plain = (nn.utils.weight_norm(layer) for layer in with_twin(nn.Linear(6, 3).double()))
+    cached_backward(lambda z: squares(z) + squares(cached.weight), [(cached, batch)], micro_batch=4)
+    (squares(plain(batch)) + squares(plain.weight)).backward()
+    assert_same_gradients(cached, plain)
 
 
-def test_the_trial_fills_no_cache_that_only_train_would_empty(batch):
-    model = CachingInEvaluation(6, 4).double()
+def test_the_verdicts_keep_no_encoder_alive(batch):
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(6, 3).double())
     cached_backward(squares, [(model, batch)], micro_batch=4)
-    assert model.cached is None
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None

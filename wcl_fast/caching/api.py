@@ -33,8 +33,10 @@ def cached_loss(
         passes: Pairs of an encoder and its inputs. An encoder is a module or a method of one. Its inputs are a
             tensor, a tuple of positional arguments, a mapping of keyword arguments, or a list of `MicroBatch`.
             Tensors of B rows and lists of B entries are split, and other values go to every micro-batch. Each
-            output that `loss_fn` uses has B rows, or is one number that ignores the inputs, like CLIP's logit scale.
-        micro_batch: The most rows in one forward pass. A batch is split into nearly equal parts.
+            output that `loss_fn` uses has B rows that do not depend on each other, or is one number that ignores the
+            inputs, like CLIP's logit scale.
+        micro_batch: The most rows in one forward pass, but for a rare trial of four without gradients. A batch is
+            split into nearly equal parts.
 
     Example:
         >>> encoder = torch.nn.Linear(8, 4)

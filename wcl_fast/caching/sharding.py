@@ -56,10 +56,6 @@ def exchange_counts(modules: list[nn.Module], devices: set[torch.device], count:
     return Counts(fewest=-negated_fewest, most=most)
 
 
-def talks_to_ranks(modules: list[nn.Module]) -> bool:
-    return any(map(_groups, modules))
-
-
 def _groups(module: Any) -> list[Any]:
     if not (dist.is_available() and dist.is_initialized()):
         return []
