@@ -242,6 +242,16 @@ class Synchronised(nn.SyncBatchNorm):
         return x * self.weight + self.bias
 
 
+def a_collective_in_the_forward_pass():
+    """Only one rank's second batch has as many rows as its unused output is wide, so that only it wants a trial."""
+    net = nn.Sequential(encoder(), Apply(lambda z: dist.all_reduce(torch.zeros(1)) or (z.sum(1), z)))
+    model = DistributedDataParallel(net)
+    for rows in (11, 11 + dist.get_rank()):
+        batch = make_views(rows)[0]
+        loss = cached_backward(lambda sums, z: sums.sum(), [(model, batch)], micro_batch=4)
+        torch.testing.assert_close(loss, net[0](batch).sum())
+
+
 def synchronised_batch_norm():
     views, (model, plain) = make_views(), with_twin(encoder(Synchronised(16)))
     model[1].calls, plain[1].calls = [], []
@@ -329,6 +339,7 @@ SCENARIOS = {
     "inside DDP, a closure in cached_loss": partial(a_closure_inside_the_wrapper, cached_loss),
     "inside DDP, a closure in cached_backward": partial(a_closure_inside_the_wrapper, cached_backward),
     **caching_fsdp.SCENARIOS,
+    "a collective in the forward pass": a_collective_in_the_forward_pass,
     "synchronised batch norm": synchronised_batch_norm,
 }
 WITH_TRAINERS = {

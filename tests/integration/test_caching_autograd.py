@@ -15,6 +15,7 @@ from tests.integration.caching_models import (
     encoder,
     gradients,
     make_views,
+    outside_a_trial,
     plain_nt_xent,
     with_twin,
 )
@@ -168,7 +169,7 @@ def test_the_modules_keep_their_own_parameters_after_a_failed_replay(views):
     calls = []
 
     def fail_in_the_replay(x):
-        calls.append(torch.is_grad_enabled())  # a trial has no gradients
+        calls.append(outside_a_trial())
         return x if sum(calls) <= 7 else 1 / 0
 
     model = encoder(nn.BatchNorm1d(16), Apply(fail_in_the_replay))

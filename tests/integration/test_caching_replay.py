@@ -19,6 +19,7 @@ from tests.integration.caching_models import (
     gradients,
     hidden_noise,
     make_views,
+    outside_a_trial,
     plain_nt_xent,
     relative_error,
     with_twin,
@@ -163,7 +164,7 @@ def counting():
 
 def not_finite_the_second_time():
     calls = []
-    return Apply(lambda x: calls.append(torch.is_grad_enabled()) or x * (1 if sum(calls) <= 6 else torch.nan))
+    return Apply(lambda x: calls.append(outside_a_trial()) or x * (1 if sum(calls) <= 6 else torch.nan))
 
 
 IRREPRODUCIBLE = {
@@ -213,7 +214,7 @@ def test_kernels_that_add_in_a_varying_order_train(precision, obeys_pytorch, fur
     setting, calls = PRECISIONS.get(precision, PRECISIONS["float32"]), []
     model, exact = with_twin(encoder(Unordered(obeys_pytorch), nn.BatchNorm1d(16), Unordered(obeys_pytorch)))
     wrapped = (OwnAutocast if precision == "its own autocast" else nn.Sequential)(model).to(setting.weights)
-    wrapped.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    wrapped.register_forward_hook(lambda *_: calls.append(outside_a_trial()))
     with setting.autocast():
         loss = wcl_fast.cached_loss(torch.sum, [(wrapped, views[0].to(setting.weights))], micro_batch=6)
     loss.backward()

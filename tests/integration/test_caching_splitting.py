@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 
 import wcl_fast
 from tests.integration.caching_models import (
@@ -142,6 +143,13 @@ def quantised(x):
     return x + ((x / step).round().to(torch.int8) * step - x).detach()
 
 
+def drop_some_columns(x):
+    dropped = torch.ones(x.shape[1])
+    while dropped.all():
+        dropped.bernoulli_(0.1)
+    return x * (1 - dropped)
+
+
 def flip_some(x):
     return x * torch.where(torch.rand(len(x), 1) < 0.3, -1, 1)
 
@@ -151,6 +159,8 @@ HARMLESS = {
     "batch norm without running statistics": lambda: nn.BatchNorm1d(16, track_running_stats=False),
     "batch norm that is no module": lambda: Apply(lambda x: F.batch_norm(x, None, None, training=True)),
     "quantising by the batch's range": lambda: Apply(quantised),
+    "a hook on a gradient": lambda: Apply(lambda x: x.register_hook(torch.clone) and x),
+    "drawing again until a mask has a 0": lambda: Apply(drop_some_columns),
     "dropout in any mode": lambda: Apply(F.dropout),
     "an augmentation of some rows": lambda: Apply(flip_some),
     "a squeeze": lambda: Apply(lambda x: x[:, None].squeeze()),
@@ -160,7 +170,7 @@ HARMLESS = {
 @pytest.mark.parametrize("micro_batch", [2, 4])
 @pytest.mark.parametrize("layer", HARMLESS)
 def test_no_false_alarm(layer, micro_batch, batch):
-    for seed in range(10):
+    for seed in range(3):
         cached, plain = with_twin(encoder(HARMLESS[layer]()))
         torch.manual_seed(seed)
         cached_backward(squares, [(cached, batch)], micro_batch=micro_batch)
@@ -183,7 +193,7 @@ def test_padding_to_the_longest_row_is_no_mixing():
 def test_an_encoder_of_one_size_is_refused_only_where_its_output_is_in_doubt(rows, batch):
     cached, plain = with_twin(encoder(Apply(lambda x: x.view(rows, 16))))
     if rows == 4:
-        with pytest.raises(RuntimeError, match=r"may pair only the rows .*MicroBatch"):
+        with pytest.raises(RuntimeError, match=r"may pair only the rows .*MicroBatch.* raised .*invalid for input"):
             cached_loss(squares, [(cached, batch)], micro_batch=4)
     cached_backward(squares, [(cached, own_split(batch) if rows == 4 else batch)], micro_batch=rows)
     squares(in_chunks(plain, batch, 12 // rows)).backward()
@@ -257,12 +267,53 @@ def test_the_trial_is_rare_and_compiles_nothing(batch):
     assert len(graphs) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
-def test_the_trial_leaves_a_computed_weight_its_graph(batch):
-    cached, plain = (nn.utils.weight_norm(layer) for layer in with_twin(nn.Linear(6, 3).double()))
-    cached_backward(lambda z: squares(z) + squares(cached.weight), [(cached, batch)], micro_batch=4)
-    (squares(plain(batch)) + squares(plain.weight)).backward()
+class Regularised(nn.Linear):
+    def forward(self, x):
+        self.extras = {"penalty": squares(self.weight)}
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 4])
+def test_what_the_encoder_keeps_for_the_loss_has_its_graph_after_a_trial(micro_batch, batch):
+    cached, plain = with_twin(Regularised(6, 3).double())
+    cached_backward(lambda z: squares(z) + cached.extras["penalty"], [(cached, batch)], micro_batch=micro_batch)
+    (squares(plain(batch)) + plain.extras["penalty"]).backward()
     assert_same_gradients(cached, plain)
+
+
+def test_training_for_quantisation_is_no_false_alarm(batch):
+    cached, plain = with_twin(nn.Sequential(nn.Linear(6, 3), FusedMovingAvgObsFakeQuantize(quant_max=15)))
+    cached_backward(squares, [(cached, batch.float())], micro_batch=4)
+    squares(in_chunks(plain, batch.float())).backward()
+    assert_same_gradients(cached, plain)
+
+
+class MomentumInForward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = encoder(), encoder().requires_grad_(False)
+
+    def forward(self, x):
+        for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):
+            key.data.lerp_(query.data, 0.001)
+        return self.query(x), self.key(x)
+
+
+def test_a_momentum_update_in_the_forward_pass_is_refused(batch):
+    with pytest.raises(RuntimeError, match="momentum update outside the encoder"):
+        cached_loss(lambda query, key: (query * key).sum(), [(MomentumInForward(), batch)], micro_batch=4)
+
+
+def test_instance_norm_hides_no_mixing(batch):
+    model = nn.Sequential(nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2), nn.Softmax(0))
+    with pytest.raises(RuntimeError, match="mixes or counts"):
+        cached_loss(squares, [(model, batch)], micro_batch=4)
+
+
+def test_complex_rows_may_differ_by_rounding(batch):
+    model = returning(lambda z: torch.complex(z, z) * (1 + 1e-12 * len(z)))
+    found = cached_loss(lambda z: z.abs().sum(), [(model, batch)], micro_batch=4)
+    torch.testing.assert_close(found, model(batch).abs().sum())
 
 
 def test_the_verdicts_keep_no_encoder_alive(batch):

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from wcl_fast._call.dynamo import never_compiled
 from wcl_fast.caching import trainers
+from wcl_fast.caching.encoding import Encoder
 from wcl_fast.caching.inputs import Inputs
-from wcl_fast.caching.passes import Encoder, Pass
+from wcl_fast.caching.passes import Pass
 from wcl_fast.caching.state import Autocast
 from wcl_fast.caching.step import Step
 
@@ -35,7 +36,7 @@ def cached_loss(
             Tensors of B rows and lists of B entries are split, and other values go to every micro-batch. Each
             output that `loss_fn` uses has B rows that do not depend on each other, or is one number that ignores the
             inputs, like CLIP's logit scale.
-        micro_batch: The most rows in one forward pass, but for a rare trial of four without gradients. A batch is
+        micro_batch: The most rows in one forward pass, but for a rare trial of at least four. A batch is
             split into nearly equal parts.
 
     Example:
