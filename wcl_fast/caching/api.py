@@ -36,8 +36,8 @@ def cached_loss(
             Tensors of B rows and lists of B entries are split, and other values go to every micro-batch. Each
             output that `loss_fn` uses has B rows that do not depend on each other, or is one number that ignores the
             inputs, like CLIP's logit scale.
-        micro_batch: The most rows in one forward pass, but for a rare trial of at least four. A batch is
-            split into nearly equal parts.
+        micro_batch: The most rows in one forward pass. A batch is split into nearly equal parts. With 1, a few passes
+            take two rows, to see whether the encoder mixes them.
 
     Example:
         >>> encoder = torch.nn.Linear(8, 4)

@@ -23,7 +23,7 @@ class Encoding:
         self.name, self.encoder = f"{name} ({type(module).__name__})", encoder
         self.modules = list(module.modules())
         self.devices = _devices(module, batch)
-        self.batch, self.is_split_by_user = batch, inputs.is_split(batch)
+        self.batch, self.is_split_by_user, self.most_rows = batch, inputs.is_split(batch), micro_batch
         self.micro_batches = self._split(batch, micro_batch)
         self.autocast = Autocast(self.devices)
 

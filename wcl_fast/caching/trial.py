@@ -13,7 +13,6 @@ from wcl_fast.caching.encoding import Encoding
 from wcl_fast.caching.inputs import MicroBatch
 from wcl_fast.caching.state import RandomState, State
 
-LEAST_ROWS = 4  # many encoders fail on a part of one row
 HEAD_ROWS = 4  # so few that they change much if they depend on the others
 MOST_MASKS = 10_000  # that are all ones. Later ones are drawn, or a loop that waits for a 0 would never end
 
@@ -42,7 +41,7 @@ class Trial(NamedTuple):
 
 
 def parts_of(encoding: Encoding) -> Parts | None:
-    """From the first micro-batch, or a few more rows. A layout of the user's own may not split."""
+    """From the first micro-batch, and of at least two rows. A layout of the user's own may not split."""
     first = encoding.micro_batches[0]
     if not encoding.is_split_by_user:
         batch, rows = encoding.batch, sum(each.rows for each in encoding.micro_batches)
@@ -50,7 +49,8 @@ def parts_of(encoding: Encoding) -> Parts | None:
         batch, rows = first.inputs, first.rows
     else:
         return None
-    size = min(max(first.rows, LEAST_ROWS), rows)
+    # A part of one row is avoided where `micro_batch` allows, since many encoders fail on it.
+    size = min(max(first.rows, min(encoding.most_rows, 4), 2), rows)
     head_size = min(size // 2, HEAD_ROWS)
     whole, _ = inputs.split(batch, [size, rows - size])
     head, tail, _ = inputs.split(batch, [head_size, size - head_size, rows - size])
@@ -64,7 +64,7 @@ def run(encoding: Encoding, parts: Parts) -> Trial:
     runs, drew_random_numbers = [], False
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # other sizes would compile anew
-        if parts.whole.rows > encoding.micro_batches[0].rows:  # the device may have no room for these activations
+        if parts.whole.rows > encoding.most_rows:  # the device may have no room for these activations
             stack.enter_context(torch.autograd.graph.save_on_cpu())
         for part in (*parts, parts.whole):
             try:
