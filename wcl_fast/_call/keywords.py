@@ -7,6 +7,7 @@ import torch
 
 from wcl_fast._call import validation
 from wcl_fast._call.dynamo import constant_when_compiled
+from wcl_kernels.tiled.precision import float32_precision
 
 
 class Common(TypedDict, total=False):
@@ -62,8 +63,7 @@ def exact_by_default(common: Mapping[str, Any]) -> dict[str, Any]:
 @constant_when_compiled
 def rounds_float32_products(device_type: str) -> bool:
     """Whether PyTorch is set to multiply float32 matrices in TF32 or bfloat16."""
-    library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device_type)
-    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
+    return float32_precision(device_type) in ("tf32", "bf16")
 
 
 def may_round(device: torch.device) -> bool:

@@ -25,6 +25,7 @@ class Encoding:
         self.devices = _devices(module, batch)
         self.batch, self.is_split_by_user, self.most_rows = batch, inputs.is_split(batch), micro_batch
         self.micro_batches = self._split(batch, micro_batch)
+        self.rows = [each.rows for each in self.micro_batches]
         self.autocast = Autocast(self.devices)
 
     def _split(self, batch: Any, micro_batch: int) -> list[MicroBatch]:

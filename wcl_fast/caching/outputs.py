@@ -114,7 +114,7 @@ class Layout:
         if misfit := self.refusals.get(path, misfit):
             self._others[path] = Unusable.because(f"loss_fn uses {name}, which {misfit}")
         elif are_tensors:
-            has_rows = _have_rows([part.tensor for part in parts], self.rows)
+            has_rows = have_rows([part.tensor for part in parts], self.rows)
             self.outputs.append(Output(path, name, has_rows, [part.had_graph for part in parts]))
             if len(parts) > 1 and set(self.rows) == {1} and parts[0].tensor.shape == (1,):
                 self.ambiguous.append(name)
@@ -126,7 +126,7 @@ class Layout:
     def _misfit_of_tensors(self, kept: Sequence[_Kept]) -> str | None:
         """Why these do not make up one tensor of the whole batch, if they do not."""
         parts = [each.tensor for each in kept]
-        if not _have_rows(parts, self.rows):
+        if not have_rows(parts, self.rows):
             if all(part.numel() == 1 for part in parts):
                 reason = "is one number for the whole batch, but differs from one micro-batch to another"
                 return None if len(parts) == 1 or scalars.are_equal(parts) else f"{reason}. {scalars.REMEDY}"
@@ -163,7 +163,7 @@ def _misfit(parts: Sequence[Any]) -> str | None:
     return None
 
 
-def _have_rows(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:
+def have_rows(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:
     return all(part.shape[:1] == (count,) for part, count in zip(parts, rows, strict=True))
 
 

@@ -33,7 +33,7 @@ class Pass(Encoding):
         runs = [outputs.without_graph(self.run(micro_batch, {})) for micro_batch in self.micro_batches]
         refusals = splitting.refusals(self, runs[0])
         with self.autocast.suspended():
-            self.layout = Layout(self.name, runs, [each.rows for each in self.micro_batches], refusals)
+            self.layout = Layout(self.name, runs, self.rows, refusals)
             return self.layout.join(runs)
 
     def record_checksums(self) -> None:

@@ -57,7 +57,7 @@ def refusals(encoding: Encoding, run: outputs.Run) -> dict[str, str]:
     """By path, the outputs that the loss must not use, and why. `run` is the first micro-batch's."""
     if len(encoding.micro_batches) == 1:
         return {}
-    doubts = _doubts(run, [each.rows for each in encoding.micro_batches])
+    doubts = _doubts(run, encoding.rows)
     uses = _remembered.setdefault(_last_layer(encoding), {})
     use = uses.setdefault(_key_of_use(encoding, run, doubts), _Use())
     use.calls += 1
@@ -95,7 +95,7 @@ def _doubts(run: outputs.Run, rows: Sequence[int]) -> dict[str, str]:
     """The outputs that only a trial can clear, each with the reason to refuse it otherwise."""
     doubts = {}
     for path, tensor in outputs.tensors(run).items():
-        if tensor.shape[:1] == (rows[0],):
+        if outputs.have_rows([tensor], rows[:1]):
             if len(set(rows)) == 1 and rows[0] in tensor.shape[1:]:
                 doubts[path] = _MAY_MIX
         elif tensor.numel() == 1 and not outputs.had_graph(run, path) and scalars.is_whole(tensor):
@@ -123,8 +123,7 @@ def _judge(encoding: Encoding) -> _Verdicts:
     refused, judged = {}, set()
     with encoding.autocast.suspended():
         for path, results in found.results.items():
-            lengths = results.whole.shape[:1], results.head.shape[:1], results.tail.shape[:1]
-            if lengths == tuple((part.rows,) for part in parts):
+            if outputs.have_rows([results.whole, results.head, results.tail], [part.rows for part in parts]):
                 judged.add(path)
                 if _shape_follows_rows(results) or (compares_rows and _rows_change(results, found, modules)):
                     refused[path] = _MIXES

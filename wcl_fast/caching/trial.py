@@ -44,7 +44,7 @@ def parts_of(encoding: Encoding) -> Parts | None:
     """From the first micro-batch, and of at least two rows. A layout of the user's own may not split."""
     first = encoding.micro_batches[0]
     if not encoding.is_split_by_user:
-        batch, rows = encoding.batch, sum(each.rows for each in encoding.micro_batches)
+        batch, rows = encoding.batch, sum(encoding.rows)
     elif first.rows > 1 and inputs.lengths(first.inputs) == {first.rows}:
         batch, rows = first.inputs, first.rows
     else:

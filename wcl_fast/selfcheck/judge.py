@@ -15,6 +15,7 @@ from wcl_fast.selfcheck.loss_call import LossCall, Result
 from wcl_fast.selfcheck.recording import record
 from wcl_fast.selfcheck.report import CallReport, Comparison, Report
 from wcl_kernels.gpu.host.launch import Launch
+from wcl_kernels.tiled.precision import float32_precision
 
 LOSS, WORST_ANCHOR = "loss", "worst anchor's loss"
 DENSE_SAMPLES = 64  # on so many, the float64 torch back end is itself checked against the dense formula
@@ -180,8 +181,7 @@ def _precision(call: LossCall, launches: Sequence[Launch]) -> str:
     """That of the products which really ran. A back end may decline "fast", and is then held to "exact"."""
     if call.backend == "triton":
         return "fast" if any(each.rounds for each in launches) else "exact"
-    settings = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(call.first.device.type)
-    tf32 = settings is not None and settings.matmul.fp32_precision == "tf32" and call.first.dtype != torch.float64
+    tf32 = float32_precision(call.first.device.type) == "tf32" and call.first.dtype != torch.float64
     return "fast" if tf32 and call.backend == "torch" and call.may_round else "exact"
 
 
