@@ -129,6 +129,27 @@ def test_a_whole_number_that_ignores_the_rows_is_no_count(constant, split, micro
     torch.testing.assert_close(found, constant * model(batch)[0].sum())
 
 
+SCALES = {
+    "itself": (torch.tensor(20.0), lambda x: x),
+    "its inverse": (torch.tensor(0.05), lambda x: 1 / x),
+    "a float's inverse": (0.04, lambda x: 1 / x),
+    "its exponential in bfloat16": (nn.Parameter(torch.tensor(4.6)), lambda x: x.bfloat16().exp()),
+    "a cap": (nn.Parameter(torch.tensor(3.95)), lambda x: x.exp().clamp(max=50)),
+    "the exponential of its negative": (nn.Parameter(torch.tensor(0.1).log()), lambda x: (-x).exp().bfloat16()),
+}
+
+
+@pytest.mark.parametrize("form", SCALES)
+@torch.no_grad()
+def test_a_whole_number_that_comes_from_one_that_the_encoder_holds_is_no_count(form):
+    held, scale_of = SCALES[form]
+    model, batch = returning(lambda z: (z, scale_of(model.held))), make_views(12)[0]
+    model.held = held
+    found = cached_loss(lambda z, scale: z.sum() * scale, [(model, batch)], micro_batch=4)
+    assert float(scale_of(held)).is_integer()
+    torch.testing.assert_close(found, float(scale_of(held)) * model(batch)[0].sum())
+
+
 def test_a_frozen_scale_of_100_is_no_count():
     model, views = TwoTowers(), make_views(12)
     model.log_scale.requires_grad_(False).fill_(5)

@@ -155,7 +155,7 @@ def test_transformers_clip_trains_on_its_embeddings_but_not_on_its_logits(transf
     wcl_fast.cached_backward(objective, [(cached, batch)], micro_batch=4)
     plain(**batch, return_loss=True).loss.backward()
     assert_same_gradients(cached, plain)
-    with pytest.raises(RuntimeError, match=r"logits_per_image.* the rows of one micro-batch"):
+    with pytest.raises(RuntimeError, match=r"logits_per_image.* mixes or counts the rows of one micro-batch"):
         wcl_fast.cached_loss(lambda out: out.logits_per_image.diagonal().mean(), [(cached, batch)], micro_batch=4)
 
 
